@@ -1,0 +1,105 @@
+//! SQLite in WAL mode. It commits without syncing and the log is synced here, a step later, which lets a
+//! spawn overlap the sync.
+
+use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
+
+use rusqlite::{Connection, ErrorCode, ToSql, params_from_iter, types::ValueRef};
+use sidework_proto::{Error, Reason, Result};
+
+use crate::{Param, Row, sql::Cell, worker::Database};
+
+const PRAGMAS: &str = "
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    PRAGMA secure_delete = ON;
+    PRAGMA temp_store = MEMORY;
+    PRAGMA journal_size_limit = 33554432;
+    SELECT count(*) FROM sqlite_schema;";
+
+pub struct Sqlite {
+    connection: Connection,
+    log: File,
+}
+
+impl Sqlite {
+    pub fn open(path: &Path) -> Result<Sqlite> {
+        let failed = |error: &dyn std::fmt::Display| {
+            Reason::StoreUnavailable.error(format_args!("cannot open {}: {error}", path.display()))
+        };
+        // SQLite gives its other files the mode of this one.
+        let _ = File::options().write(true).create_new(true).mode(0o600).open(path);
+        let connection = Connection::open(path).map_err(|error| failed(&error))?;
+        connection.set_prepared_statement_cache_capacity(128);
+        connection.busy_timeout(Duration::from_secs(2)).map_err(|error| failed(&error))?;
+        connection.execute_batch(PRAGMAS).map_err(|error| failed(&error))?;
+        let log = File::open(path.with_extension("db-wal")).map_err(|error| failed(&error))?;
+        // A predecessor may have died between a commit and its sync, and a new log is not yet in its folder for good.
+        let folder = File::open(path.parent().unwrap_or(path));
+        log.sync_data().and(folder.and_then(|folder| folder.sync_all())).map_err(|error| failed(&error))?;
+        Ok(Sqlite { connection, log })
+    }
+
+    fn prepare(&self, sql: &str) -> Result<rusqlite::CachedStatement<'_>> {
+        // SQLite numbers `$n` by first appearance, and `?n` by n.
+        self.connection.prepare_cached(&sql.replace('$', "?")).map_err(convert)
+    }
+}
+
+impl Database for Sqlite {
+    fn begin(&mut self) -> Result<()> {
+        self.execute("BEGIN", &[]).map(drop)
+    }
+
+    fn script(&mut self, sql: &str) -> Result<()> {
+        self.connection.execute_batch(sql).map_err(convert)
+    }
+
+    fn execute(&mut self, sql: &str, params: &[Param]) -> Result<u64> {
+        Ok(self.prepare(sql)?.execute(bind(params)).map_err(convert)? as u64)
+    }
+
+    fn query(&mut self, sql: &str, params: &[Param]) -> Result<Vec<Row>> {
+        let mut statement = self.prepare(sql)?;
+        let columns = statement.column_count();
+        let cell = |value: ValueRef| match value {
+            ValueRef::Integer(number) => Cell::Int(number),
+            ValueRef::Text(bytes) | ValueRef::Blob(bytes) => Cell::Bytes(bytes.to_vec()),
+            ValueRef::Null | ValueRef::Real(_) => Cell::Null,
+        };
+        let row = |row: &rusqlite::Row| Ok(Row((0..columns).map(|column| cell(row.get_ref_unwrap(column))).collect()));
+        statement.query_map(bind(params), row).and_then(Iterator::collect).map_err(convert)
+    }
+
+    fn sync(&mut self) {
+        if let Err(error) = self.log.sync_data() {
+            // The kernel may have dropped the pages, so nothing more can be promised from this process.
+            tracing::error!(%error, "cannot sync the store");
+            std::process::exit(1);
+        }
+    }
+
+    fn scrub(&mut self) {
+        if let Err(error) = self.script("PRAGMA wal_checkpoint(TRUNCATE)") {
+            tracing::warn!(%error, "cannot clear the store's log");
+        }
+    }
+}
+
+fn bind<'a>(params: &'a [Param]) -> impl rusqlite::Params + 'a {
+    params_from_iter(params.iter().map(|param| match param {
+        Param::Int(number) => number as &dyn ToSql,
+        Param::Text(text) => text,
+        Param::Bytes(bytes) => bytes,
+    }))
+}
+
+fn convert(error: rusqlite::Error) -> Error {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DiskFull) => {
+            Reason::DiskFull.error("the state folder's disk is full; free some space and try again")
+        }
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Reason::RecordUnreadable.error(error),
+        Some(ErrorCode::ConstraintViolation | ErrorCode::Unknown) | None => Reason::Internal.error(error),
+        Some(_) => Reason::StoreUnavailable.error(format_args!("the store failed: {error}; try again")),
+    }
+}

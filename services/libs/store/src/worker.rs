@@ -1,0 +1,157 @@
+//! The store's thread: groups transactions into commits, and runs what they asked to have run afterwards.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::mpsc::{Receiver, RecvTimeoutError},
+    time::{Duration, Instant},
+};
+
+use sidework_proto::{Reason, Result};
+
+use crate::{Param, Row};
+
+/// Keeps one commit short, so that its first transaction is not held up by its last.
+const GROUP: usize = 128;
+/// How long deleted secrets may stay in the files, so that a burst of them costs one scrub.
+const SCRUB_DELAY: Duration = Duration::from_millis(500);
+
+type Hook = Box<dyn FnOnce() + Send>;
+type Finish = Box<dyn FnOnce(Result<()>) + Send>;
+/// Runs a transaction. Says whether it succeeded, and how to answer once the commit's fate is known.
+pub(crate) type Job = Box<dyn FnOnce(Result<&mut Tx>) -> (bool, Finish) + Send>;
+
+pub(crate) trait Database {
+    fn begin(&mut self) -> Result<()>;
+    fn script(&mut self, sql: &str) -> Result<()>;
+    fn execute(&mut self, sql: &str, params: &[Param]) -> Result<u64>;
+    fn query(&mut self, sql: &str, params: &[Param]) -> Result<Vec<Row>>;
+    /// Needed only where other processes share the database.
+    fn lock(&mut self, _select: &str, _params: &[Param]) -> Result<()> {
+        Ok(())
+    }
+    /// Makes the last commit durable, if committing did not.
+    fn sync(&mut self) {}
+    /// Removes the traces of overwritten values from the files.
+    fn scrub(&mut self) {}
+}
+
+pub struct Tx<'a> {
+    database: &'a mut dyn Database,
+    wrote: bool,
+    scrub: bool,
+    after_commit: Vec<Hook>,
+    after_sync: Vec<Hook>,
+}
+
+impl Tx<'_> {
+    pub(crate) fn script(&mut self, sql: &str) -> Result<()> {
+        self.wrote = true;
+        self.database.script(sql)
+    }
+
+    /// Runs a statement that writes, with parameters `$1`, `$2`…, and counts the rows that it changed.
+    pub fn execute(&mut self, sql: &str, params: &[Param]) -> Result<u64> {
+        let changed = self.database.execute(sql, params)?;
+        self.wrote |= changed > 0;
+        Ok(changed)
+    }
+
+    pub fn query(&mut self, sql: &str, params: &[Param]) -> Result<Vec<Row>> {
+        self.database.query(sql, params)
+    }
+
+    pub fn first(&mut self, sql: &str, params: &[Param]) -> Result<Option<Row>> {
+        Ok(self.query(sql, params)?.into_iter().next())
+    }
+
+    /// No other transaction can lock the rows of `select` until this one ends.
+    pub fn lock(&mut self, select: &str, params: &[Param]) -> Result<()> {
+        self.database.lock(select, params)
+    }
+
+    /// The one number that a query such as a count gives.
+    pub fn int(&mut self, sql: &str, params: &[Param]) -> Result<i64> {
+        self.first(sql, params)?.map_or(Ok(0), |row| row.int(0))
+    }
+
+    /// Runs once the commit would survive the death of this process, while it is being synced.
+    pub fn after_commit(&mut self, hook: impl FnOnce() + Send + 'static) {
+        self.after_commit.push(Box::new(hook));
+    }
+
+    /// Runs once the commit is on disk, before the caller is answered.
+    pub fn after_sync(&mut self, hook: impl FnOnce() + Send + 'static) {
+        self.after_sync.push(Box::new(hook));
+    }
+
+    /// Asks that what this transaction overwrote leave the files soon, not just the tables.
+    pub fn scrub(&mut self) {
+        self.scrub = true;
+    }
+}
+
+pub(crate) fn run(mut database: Box<dyn Database>, queue: Receiver<Job>) {
+    let mut scrub_at: Option<Instant> = None;
+    loop {
+        let next = match scrub_at {
+            Some(at) => queue.recv_timeout(at.saturating_duration_since(Instant::now())),
+            None => queue.recv().map_err(Into::into),
+        };
+        match next {
+            Ok(job) => {
+                let jobs = std::iter::once(job).chain(queue.try_iter()).take(GROUP).collect();
+                if commit_group(database.as_mut(), jobs) {
+                    scrub_at.get_or_insert_with(|| Instant::now() + SCRUB_DELAY);
+                }
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+        if scrub_at.take_if(|at| *at <= Instant::now()).is_some() {
+            database.scrub();
+        }
+    }
+}
+
+/// Says whether a scrub was asked for.
+fn commit_group(database: &mut dyn Database, jobs: Vec<Job>) -> bool {
+    let mut health = database.begin();
+    let mut tx = Tx { database, wrote: false, scrub: false, after_commit: Vec::new(), after_sync: Vec::new() };
+    let shared = jobs.len() > 1;
+    let mut finishes = Vec::with_capacity(jobs.len());
+    for job in jobs {
+        if shared && health.is_ok() {
+            health = tx.database.execute("SAVEPOINT job", &[]).map(drop);
+        }
+        let hooks = (tx.after_commit.len(), tx.after_sync.len());
+        let outcome = catch_unwind(AssertUnwindSafe(|| job(health.clone().map(|()| &mut tx))));
+        let succeeded = matches!(outcome, Ok((true, _)));
+        finishes.extend(outcome.ok().map(|(_, finish)| finish));
+        if !succeeded {
+            tx.after_commit.truncate(hooks.0);
+            tx.after_sync.truncate(hooks.1);
+        }
+        // If even this fails, the database has thrown the whole group away, as SQLite does on a full disk.
+        health = health.and_then(|()| match (succeeded, shared) {
+            (true, false) => Ok(()),
+            (true, true) => tx.database.execute("RELEASE job", &[]).map(drop),
+            (false, true) => tx
+                .database
+                .script("ROLLBACK TO job; RELEASE job")
+                .map_err(|_| Reason::StoreUnavailable.error("the store could not write; check its disk and try again")),
+            (false, false) => Err(Reason::Internal.error("rolled back")),
+        });
+    }
+    let committed = health.and_then(|()| tx.database.execute("COMMIT", &[]).map(drop));
+    if committed.is_ok() {
+        tx.after_commit.into_iter().for_each(|hook| hook());
+        if tx.wrote {
+            tx.database.sync();
+        }
+        tx.after_sync.into_iter().for_each(|hook| hook());
+    } else {
+        let _ = tx.database.execute("ROLLBACK", &[]);
+    }
+    finishes.into_iter().for_each(|finish| finish(committed.clone()));
+    tx.scrub
+}
