@@ -1,0 +1,149 @@
+//! The keeper's ends of a command's pipes or terminal.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{FcntlArg, OFlag, fcntl, open},
+    pty::{posix_openpt, ptsname_r, unlockpt},
+    sys::{stat::Mode, termios},
+    unistd::{pipe2, write},
+};
+use sidework_proto::keeper::{Input, Size, Spawn};
+use sidework_taskdir::Writer;
+
+use crate::{spawn::ChildEnds, sys};
+
+/// A new pipe's size. One that fills it at a stroke is busy.
+const PIPE_BYTES: usize = 64 << 10;
+const CTRL_D: u8 = 4;
+
+#[derive(Default)]
+pub struct Streams {
+    /// stdout, or both merged; then stderr if it is apart.
+    outputs: [Option<OwnedFd>; 2],
+    input: Option<OwnedFd>,
+    pending: Option<Input>,
+    terminal: bool,
+    grown: bool,
+    buffer: Vec<u8>,
+}
+
+impl Streams {
+    pub fn open(order: &Spawn) -> io::Result<(Streams, ChildEnds)> {
+        let (mut streams, mut child) = (Streams::default(), ChildEnds::default());
+        if let Some(size) = order.terminal {
+            let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+            let master = posix_openpt(flags | OFlag::O_NONBLOCK)?;
+            unlockpt(&master)?;
+            let slave = open(ptsname_r(&master)?.as_str(), flags, Mode::empty())?;
+            sys::resize(master.as_fd(), size);
+            let mut modes = termios::tcgetattr(&slave)?;
+            modes.input_flags |= termios::InputFlags::IUTF8;
+            termios::tcsetattr(&slave, termios::SetArg::TCSANOW, &modes)?;
+            streams.outputs[0] = Some(master.as_fd().try_clone_to_owned()?);
+            (streams.input, streams.terminal) = (Some(master.into()), true);
+            return Ok((streams, [Some(slave.try_clone()?), Some(slave.try_clone()?), Some(slave)]));
+        }
+        let own = |end: OwnedFd| fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(|_| Some(end));
+        for stream in 0..=usize::from(order.separate_stderr) {
+            let (reading, writing) = pipe2(OFlag::O_CLOEXEC)?;
+            (streams.outputs[stream], child[stream + 1]) = (own(reading)?, Some(writing));
+        }
+        if let [_, Some(stdout), stderr @ None] = &mut child {
+            // One pipe for both is what keeps their order.
+            *stderr = Some(stdout.try_clone()?);
+        }
+        if order.open_stdin {
+            let (reading, writing) = pipe2(OFlag::O_CLOEXEC)?;
+            (streams.input, child[0]) = (own(writing)?, Some(reading));
+        }
+        Ok((streams, child))
+    }
+
+    pub fn output(&self, stream: usize) -> Option<BorrowedFd<'_>> {
+        self.outputs[stream].as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn outputs_closed(&self) -> bool {
+        self.outputs.iter().all(Option::is_none)
+    }
+
+    pub fn pipe_inode(&self) -> u64 {
+        let pipe = self.output(0).filter(|_| !self.terminal);
+        pipe.and_then(|pipe| nix::sys::stat::fstat(pipe).ok()).map_or(0, |stat| stat.st_ino)
+    }
+
+    /// Moves one batch of output to the log. Says whether there was any.
+    pub fn pump(&mut self, stream: usize, log: &mut Writer) -> bool {
+        let Some(source) = self.outputs[stream].as_ref().map(AsFd::as_fd) else { return false };
+        let spliced = if self.terminal { None } else { log.splice_from(source) };
+        let moved = spliced.unwrap_or_else(|| {
+            self.buffer.clear();
+            self.buffer.reserve(4 * PIPE_BYTES);
+            sys::read_into(source, &mut self.buffer).inspect(|_| log.append(&self.buffer, stream == 1))
+        });
+        match moved {
+            Err(Errno::EAGAIN) => {}
+            // A terminal that nobody has open any more gives EIO.
+            Ok(0) | Err(_) => self.outputs[stream] = None,
+            // Pipe memory has a quota for each user, so only a busy pipe grows, and a refusal is fine.
+            Ok(PIPE_BYTES..) if !std::mem::replace(&mut self.grown, true) => {
+                let _ = fcntl(source, FcntlArg::F_SETPIPE_SZ(1 << 20));
+            }
+            Ok(_) => {}
+        }
+        moved.is_ok_and(|size| size > 0)
+    }
+
+    /// Takes what is waiting now, though a leftover process may never stop adding to it.
+    pub fn drain(&mut self, log: &mut Writer) {
+        for stream in 0..2 {
+            let enough = log.total() + (1 << 20);
+            while log.total() < enough && self.pump(stream, log) {}
+        }
+    }
+
+    pub fn resize(&self, size: Size) {
+        if let Some(terminal) = self.input.as_ref().filter(|_| self.terminal) {
+            sys::resize(terminal.as_fd(), size);
+        }
+    }
+
+    pub fn blocked_input(&self) -> Option<BorrowedFd<'_>> {
+        self.input.as_ref().filter(|_| self.pending.is_some()).map(AsFd::as_fd)
+    }
+
+    /// Input left waiting by a runner that has died goes first.
+    pub fn queue_input(&mut self, mut input: Input) {
+        if self.terminal && std::mem::take(&mut input.close) {
+            input.data.push(CTRL_D);
+        }
+        let pending = self.pending.get_or_insert_default();
+        pending.data.append(&mut input.data);
+        pending.close |= input.close;
+    }
+
+    /// Writes what fits. Once the waiting input is done with, gives 0 or the errno that refused it.
+    pub fn feed(&mut self) -> Option<i32> {
+        let pending = self.pending.as_mut()?;
+        while !pending.data.is_empty() {
+            let open = self.input.as_ref().filter(|_| !self.terminal || self.outputs[0].is_some());
+            match open.map_or(Err(Errno::EPIPE), |input| write(input, &pending.data)) {
+                Ok(size) => drop(pending.data.drain(..size)),
+                Err(Errno::EAGAIN) => return None,
+                Err(errno) => {
+                    self.pending = None;
+                    return Some(errno as i32);
+                }
+            }
+        }
+        if self.pending.take()?.close {
+            self.input = None;
+        }
+        Some(0)
+    }
+}

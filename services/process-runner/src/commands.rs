@@ -1,0 +1,134 @@
+//! The commands that this runner is following, and what it tells the coordinator about them.
+
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc};
+
+use parking_lot::Mutex;
+use sidework_output::Part;
+use sidework_proto::{
+    Result, fail,
+    keeper::{Input, Record, order::Order},
+    runner::{Hello, Report, SuperviseRequest, supervise_response::Event},
+    v1::{Output, StopRequest},
+};
+use sidework_taskdir::{Reader, read_record};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{budget::Budget, driver::Driver, keepers::Keepers, launch::Launcher};
+
+/// The most input that a keeper is asked to hold.
+const INPUT_CHUNK: usize = 64 << 10;
+
+pub struct Commands {
+    pub tasks: PathBuf,
+    pub hello: Hello,
+    pub capacity: usize,
+    pub launcher: Launcher,
+    pub keepers: Keepers,
+    pub budget: Budget,
+    pub live: Mutex<HashMap<String, Arc<Command>>>,
+    /// Reports made while nobody listens are not needed: a coordinator asks for everything when it connects.
+    pub coordinator: Mutex<Option<mpsc::UnboundedSender<Event>>>,
+}
+
+/// A command with a driver, from before its spawn until its last leftover has gone.
+pub struct Command {
+    pub state: watch::Sender<State>,
+    wishes: mpsc::UnboundedSender<Box<Wish>>,
+    /// Held for a whole `WriteInput`, so that two are not mixed. It keeps the answer to the chunk under way,
+    /// which the next writer waits for if this one gives up: that is what bounds the keeper's buffer.
+    writing: tokio::sync::Mutex<Option<oneshot::Receiver<i32>>>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub record: Option<Record>,
+    /// Bytes on disk, as last reported.
+    pub stored: u64,
+}
+
+pub enum Wish {
+    Order(Order),
+    Stop(StopRequest),
+    /// Answered with 0 or an errno.
+    Input(Input, oneshot::Sender<i32>),
+}
+
+impl Command {
+    pub fn send(&self, wish: Wish) {
+        let _ = self.wishes.send(Box::new(wish));
+    }
+
+    pub async fn write(&self, input: Input) -> Result<()> {
+        let mut under_way = self.writing.lock().await;
+        if let Some(earlier) = under_way.as_mut() {
+            let _ = earlier.await;
+            *under_way = None;
+        }
+        let chunks = input.data.chunks(INPUT_CHUNK).map(|data| Input { data: data.into(), close: false });
+        for chunk in chunks.chain(input.close.then(|| Input { data: Vec::new(), close: true })) {
+            let (done, result) = oneshot::channel();
+            self.send(Wish::Input(chunk, done));
+            let errno = under_way.insert(result).await;
+            *under_way = None;
+            if errno != Ok(0) {
+                fail!(InputClosed, "the command's input is closed, or it ended before taking all of this");
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Commands {
+    /// Brings one command to the state that the coordinator wants, and reports where it stands.
+    pub fn supervise(self: &Arc<Self>, request: SuperviseRequest) {
+        let known = self.live.lock().get(&request.task_id).cloned();
+        if let Some(command) = known {
+            command.send(Wish::Stop(request.stop()));
+            let record = command.state.borrow().record.clone();
+            return record.into_iter().for_each(|record| self.report(record));
+        }
+        let stored = read_record(&self.tasks.join(&request.task_id));
+        if let Ok(record) = &stored
+            && record.ending.is_some()
+        {
+            // At once, so that an exit from while the coordinator was away comes before its overdue timers.
+            self.report(record.clone());
+            if record.finished {
+                return;
+            }
+        }
+        self.follow(request, stored);
+    }
+
+    /// The command, taken over if need be. `None` once it has finished.
+    pub fn find(self: &Arc<Self>, task_id: &str) -> Result<Option<Arc<Command>>> {
+        sidework_proto::id::check("task_id", task_id)?;
+        if let Some(command) = self.live.lock().get(task_id) {
+            return Ok(Some(command.clone()));
+        }
+        let record = Reader::open(&self.tasks.join(task_id))?.record;
+        let request = SuperviseRequest { task_id: task_id.into(), ..Default::default() };
+        Ok((!record.finished).then(|| self.follow(request, Ok(record))))
+    }
+
+    fn follow(self: &Arc<Self>, request: SuperviseRequest, stored: io::Result<Record>) -> Arc<Command> {
+        let (wishes, queue) = mpsc::unbounded_channel();
+        let command = Arc::new(Command { state: Default::default(), wishes, writing: Default::default() });
+        self.live.lock().insert(request.task_id.clone(), command.clone());
+        tokio::spawn(Driver::new(self.clone(), command.clone(), queue, request).run(Box::new(stored)));
+        command
+    }
+
+    pub fn report(&self, record: Record) {
+        let output = record.ending.is_some().then(|| {
+            if record.finished && record.stored_bytes == 0 && record.ring.is_none() {
+                return Output::default();
+            }
+            let view = Reader::open(&self.tasks.join(&record.task_id)).and_then(|mut log| log.view(Part::BothEnds, 0));
+            view.unwrap_or_else(|error| Output { notice: error.message, ..Output::default() })
+        });
+        if let Some(coordinator) = &*self.coordinator.lock() {
+            let _ = coordinator.send(Event::Report(Report { record: Some(record), output }));
+        }
+    }
+}

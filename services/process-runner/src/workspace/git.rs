@@ -1,0 +1,90 @@
+//! A folder's git identity, and agents' worktrees.
+
+use std::{path::Path, process::Stdio, time::Duration};
+
+use anyhow::bail;
+use sidework_proto::{
+    Reason, Result,
+    runner::{Workspace, Worktree},
+};
+
+use super::text_of;
+
+const PROBE: Duration = Duration::from_secs(2);
+const CHECKOUT: Duration = Duration::from_secs(300);
+
+async fn git(folder: impl AsRef<Path>, arguments: &[&str], patience: Duration) -> anyhow::Result<String> {
+    let mut command = tokio::process::Command::new("git");
+    // Hooks and filters are the workspace's code, so they get no more than a command would.
+    let inherited = std::env::vars().filter(|(name, value)| !sidework_proto::env::is_withheld(name, value));
+    command
+        .env_clear()
+        .envs(inherited)
+        .env_remove("GIT_DIR")
+        .env_remove("GIT_WORK_TREE")
+        .env("GIT_TERMINAL_PROMPT", "0");
+    command.args(arguments).current_dir(folder).stdin(Stdio::null()).kill_on_drop(true);
+    let output = tokio::time::timeout(patience, command.output()).await??;
+    if !output.status.success() {
+        bail!("{}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).trim_end().into())
+}
+
+pub async fn identify(folder: &Path, probe: bool) -> Workspace {
+    let unknown = || "unknown".to_owned();
+    let mut workspace =
+        Workspace { cwd: text_of(folder), git_dir: unknown(), git_common_dir: unknown(), branch: unknown() };
+    if probe
+        && folder.ancestors().any(|folder| folder.join(".git").exists())
+        && let Ok(paths) = git(folder, &["rev-parse", "--git-dir", "--git-common-dir"], PROBE).await
+        && let Some((own, common)) = paths.split_once('\n')
+        && let (Ok(own), Ok(common)) = (folder.join(own).canonicalize(), folder.join(common).canonicalize())
+    {
+        let head = std::fs::read_to_string(own.join("HEAD")).unwrap_or_default();
+        workspace.branch = head.trim().strip_prefix("ref: refs/heads/").unwrap_or("HEAD").into();
+        (workspace.git_dir, workspace.git_common_dir) = (text_of(&own), text_of(&common));
+    }
+    workspace
+}
+
+pub async fn add_worktree(origin: &Path, name: &str, root: &Path) -> Result<Worktree> {
+    let add = async {
+        let found = git(origin, &["rev-parse", "HEAD", "--show-prefix"], PROBE).await?;
+        let (base_commit, prefix) = found.split_once('\n').unwrap_or((&found, ""));
+        let branch = format!("sidework/{name}");
+        if !root.exists() {
+            git(origin, &["worktree", "add", "--quiet", "-b", &branch, &text_of(root), base_commit], CHECKOUT).await?;
+        }
+        // git does not check out a folder that holds nothing tracked.
+        std::fs::create_dir_all(root.join(prefix))?;
+        let cwd = text_of(&root.join(prefix).canonicalize()?);
+        let (origin, root) = (text_of(origin), text_of(root));
+        anyhow::Ok(Worktree { origin, name: name.into(), root, cwd, branch, base_commit: base_commit.into() })
+    };
+    add.await.map_err(|error| {
+        let origin = origin.display();
+        Reason::WorktreeFailed.error(format_args!(
+            "cannot make a worktree of {origin}, which needs a git repository with a commit: {error}"
+        ))
+    })
+}
+
+/// Any doubt keeps the worktree.
+pub async fn prune_worktree(worktree: &Worktree) -> bool {
+    if !Path::new(&worktree.root).exists() {
+        return true;
+    }
+    let prune = async {
+        let changes =
+            git(&worktree.root, &["status", "--porcelain", "--untracked-files=all", "--ignored"], CHECKOUT).await?;
+        let heads = git(&worktree.root, &["rev-parse", "HEAD", &worktree.branch], PROBE).await?;
+        if !changes.is_empty() || heads.lines().any(|commit| commit != worktree.base_commit) {
+            return Ok(false);
+        }
+        git(&worktree.origin, &["worktree", "remove", &worktree.root], CHECKOUT).await?;
+        let _ = git(&worktree.origin, &["branch", "-D", &worktree.branch], PROBE).await;
+        anyhow::Ok(true)
+    };
+    prune.await.unwrap_or(false)
+}
