@@ -1,0 +1,173 @@
+//! Who is making a call, and what they may see.
+
+use std::sync::Arc;
+
+use sidework_proto::{CLAIM_HEADER, Reason, Result, fail, id};
+use tonic::{Extensions, metadata::MetadataMap};
+
+use crate::{
+    Coordinator, kinds,
+    ledger::{
+        Ledger, agents,
+        agents::AgentRow,
+        sessions::SessionKey,
+        task_row::{self, Rights, TaskRow},
+    },
+    lifecycle::Actor,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Host,
+    /// The subagent service.
+    Service,
+}
+
+/// What authentication yields.
+#[derive(Clone)]
+pub struct Identity {
+    tenant: &'static str,
+    role: Role,
+}
+
+impl Identity {
+    /// One machine is one tenant.
+    pub fn local(role: Role) -> Identity {
+        Identity { tenant: "local", role }
+    }
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub coordinator: Arc<Coordinator>,
+    pub role: Role,
+    pub session: SessionKey,
+    /// Set when the subagent service calls in the name of an agent or a workflow.
+    pub acting: Option<Arc<Acting>>,
+    _presence: Option<Arc<Presence>>,
+}
+
+pub struct Acting {
+    /// As it was when the call began.
+    pub task: TaskRow,
+}
+
+/// Keeps a session from counting as idle.
+pub struct Presence(Arc<Coordinator>, SessionKey);
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.0.hub.call_closed(&self.1);
+    }
+}
+
+impl Caller {
+    pub async fn of(
+        coordinator: Arc<Coordinator>,
+        extensions: &Extensions,
+        metadata: &MetadataMap,
+        session_id: &str,
+    ) -> Result<Caller> {
+        let Some(Identity { tenant, role }) = extensions.get().cloned() else {
+            fail!(Unauthenticated, "the caller is unknown")
+        };
+        let mut caller =
+            Caller { coordinator, role, session: SessionKey::new(tenant, session_id)?, acting: None, _presence: None };
+        if let Some(claim) = metadata.get(CLAIM_HEADER).filter(|_| role == Role::Service) {
+            let claim = claim.to_str().ok().and_then(|claim| claim.split_once(':'));
+            let claim = claim.and_then(|(task_id, epoch)| Some((task_id.to_owned(), epoch.parse().ok()?)));
+            let (task_id, epoch) =
+                claim.ok_or_else(|| Reason::InvalidArgument.error("the claim header is malformed"))?;
+            let task = caller.coordinator.transact(move |ledger| ledger.claimed(&task_id, epoch)).await?;
+            (caller.session, caller.acting) = (task.session.clone(), Some(Arc::new(Acting { task })));
+        }
+        caller._presence = caller.be_present(&caller.session).map(Arc::new);
+        Ok(caller)
+    }
+
+    /// Only a host's calls count: a session is idle when its host has gone, however busy its agents are.
+    pub fn be_present(&self, session: &SessionKey) -> Option<Presence> {
+        (self.role == Role::Host).then(|| {
+            self.coordinator.hub.call_opened(session);
+            Presence(self.coordinator.clone(), session.clone())
+        })
+    }
+
+    pub fn in_session(&self, session: SessionKey) -> Caller {
+        Caller { session, ..self.clone() }
+    }
+
+    /// Empty for the host.
+    pub fn owner(&self) -> &str {
+        self.acting.as_ref().map_or("", |acting| acting.task.actor())
+    }
+
+    pub fn actor(&self) -> Actor {
+        self.acting.as_ref().map_or(Actor::Host, |_| Actor::Agent(self.owner().into()))
+    }
+
+    pub fn rights(&self) -> Option<&Rights> {
+        self.acting.as_ref()?.task.facts.rights.as_ref()
+    }
+
+    pub fn is_workflow(&self) -> bool {
+        self.acting.as_ref().is_some_and(|acting| acting.task.task.kind == kinds::WORKFLOW)
+    }
+
+    pub fn owns(&self, row: &TaskRow) -> bool {
+        row.task.owner == self.owner()
+    }
+
+    pub fn sees(&self, row: &TaskRow) -> bool {
+        row.session.tenant() == self.session.tenant() && (self.acting.is_none() || self.owns(row))
+    }
+
+    /// Runs a transaction that needs to know the caller.
+    pub fn transact<T, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Ledger, &Caller) -> Result<T> + Send + 'static,
+    {
+        let caller = self.clone();
+        self.coordinator.transact(move |ledger| work(ledger, &caller))
+    }
+
+    /// A task that the caller may not see is not there.
+    pub fn task_in(&self, ledger: &mut Ledger, task_id: &str) -> Result<TaskRow> {
+        id::check("task_id", task_id)?;
+        ledger.find_task(task_id)?.filter(|row| self.sees(row)).ok_or_else(|| task_row::not_found(task_id))
+    }
+
+    pub async fn task(&self, task_id: String) -> Result<TaskRow> {
+        self.transact(move |ledger, caller| caller.task_in(ledger, &task_id)).await
+    }
+
+    /// An agent sees its descendants.
+    pub fn agent_in(&self, ledger: &mut Ledger, agent_id: &str) -> Result<AgentRow> {
+        id::check("agent_id", agent_id)?;
+        let row = ledger.agent(agent_id)?;
+        let mut ancestor = Some(row.agent.parent_agent_id.clone());
+        while let Some(id) = ancestor.take_if(|id| self.acting.is_some() && id != self.owner()) {
+            ancestor = ledger.find_agent(&id)?.map(|row| row.agent.parent_agent_id);
+        }
+        let visible = ancestor.is_some() && row.session().tenant() == self.session.tenant();
+        if visible { Ok(row) } else { Err(agents::not_found(agent_id)) }
+    }
+
+    /// The folder that `cwd` names from the caller's workspace. Relative if that is the runner's own folder.
+    pub fn folder(&self, session_workspace: &str, cwd: &str) -> String {
+        let workspace = self.rights().map_or(session_workspace, |rights| &rights.workspace);
+        if cwd.is_empty() {
+            workspace.into()
+        } else {
+            std::path::Path::new(workspace).join(cwd).to_string_lossy().into()
+        }
+    }
+
+    /// As `folder`, for a caller outside a transaction.
+    pub async fn locate(&self, cwd: &str) -> Result<String> {
+        crate::checks::text("cwd", cwd, crate::checks::PATH)?;
+        let session = self.transact(|ledger, caller| ledger.session_or_default(&caller.session)).await?.session;
+        Ok(self.folder(&session.workspace, cwd))
+    }
+}

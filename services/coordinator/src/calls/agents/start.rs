@@ -1,0 +1,197 @@
+//! Starting an agent: gather its files, have it pinned, then store it with its first turn and its prompt.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use sidework_output::prefix;
+use sidework_proto::{
+    Result, fail, id,
+    runner::{AddWorktreeRequest, PruneWorktreeRequest, SurveyRequest, Worktree},
+    subagent::{ForgetRequest, Lineage, PrepareAgentRequest, PrepareAgentResponse},
+    time,
+    v1::{Agent, AgentSpec, PermissionMode},
+};
+use sidework_serving::crash_point;
+
+use crate::{
+    caller::Caller,
+    calls::{start::Start, started::Started},
+    checks, kinds,
+    ledger::{Ledger, admission::Timing, agents::AgentRow, task_row::Rights},
+    peers::{LONG_WORK, PATIENCE, ask_runner, ask_subagents},
+    tools::permissions,
+};
+
+const SWITCH: &str = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS";
+
+/// What work that the caller starts begins with, before its own restrictions.
+pub fn inherited_rights(caller: &Caller, workspace: String, base_env: BTreeMap<String, String>) -> Rights {
+    Rights { workspace, base_env, ..caller.rights().cloned().unwrap_or_default() }
+}
+
+pub async fn start(caller: &Caller, start: Start, spec: AgentSpec) -> Result<Started> {
+    check(caller, &spec)?;
+    if let Some(started) = start.earlier(caller).await? {
+        return Ok(started);
+    }
+    // On a task of its own, so that a caller who hangs up halfway leaves no pin or worktree without an agent.
+    let caller = caller.clone();
+    let launch = tokio::spawn(async move {
+        let (agent_id, mut worktree) = (id::draw(kinds::AGENT), None);
+        let started = launch(&caller, start, spec, &agent_id, &mut worktree).await;
+        if !started.as_ref().is_ok_and(|started| started.watch.row.actor() == agent_id) {
+            let _ = caller.coordinator.subagents.client.clone().forget(ForgetRequest { id: agent_id }).await;
+            if worktree.is_some() {
+                let _ = ask_runner!(
+                    caller.coordinator,
+                    workspace.prune_worktree(PruneWorktreeRequest { worktree }),
+                    LONG_WORK
+                );
+            }
+        }
+        started
+    });
+    launch.await.map_err(|error| sidework_proto::Reason::Internal.error(error))?
+}
+
+fn check(caller: &Caller, spec: &AgentSpec) -> Result<()> {
+    checks::size("prompt", spec.prompt.len(), checks::PROMPT)?;
+    checks::size("history", spec.history.iter().map(Message::encoded_len).sum(), checks::PROMPT)?;
+    checks::size("definition", spec.definition.len(), checks::COMMAND)?;
+    checks::size("output_schema", spec.output_schema.as_ref().map_or(0, Message::encoded_len), checks::COMMAND)?;
+    checks::text("subagent_type", &spec.subagent_type, checks::LINE).and(checks::label("model", &spec.model))?;
+    checks::count("max_steps", spec.max_steps).and(checks::count("token_budget", spec.token_budget))?;
+    if spec.prompt.trim().is_empty() {
+        fail!(InvalidArgument, "prompt is empty");
+    }
+    let limit = caller.coordinator.settings.agents.max_depth.0;
+    if caller.rights().is_some_and(|rights| i64::from(rights.depth) >= limit) {
+        fail!(DepthLimit, "an agent at depth {limit} cannot start another (agents.max_depth); do this work yourself");
+    }
+    Ok(())
+}
+
+async fn launch(
+    caller: &Caller,
+    mut start: Start,
+    mut spec: AgentSpec,
+    agent_id: &str,
+    worktree: &mut Option<Worktree>,
+) -> Result<Started> {
+    let coordinator = &caller.coordinator;
+    let session = caller.transact(|ledger, caller| ledger.session_or_default(&caller.session)).await?;
+    checks::text("cwd", &spec.cwd, checks::PATH)?;
+    let folder = caller.folder(&session.session.workspace, &spec.cwd);
+    let survey = SurveyRequest {
+        folder,
+        git: true,
+        definitions: spec.definition.is_empty(),
+        instructions: true,
+        workflows: false,
+    };
+    let prompt = std::mem::take(&mut spec.prompt);
+    let one_shot = caller.is_workflow() || spec.subagent_type.trim() == "fork";
+    let mut request = PrepareAgentRequest {
+        agent_id: agent_id.into(),
+        session_id: caller.session.id().into(),
+        label: start.describe(&prompt),
+        spec: Some(spec),
+        lineage: Some(Lineage {
+            parent_agent_id: caller.rights().map(|rights| rights.agent_id.clone()).unwrap_or_default(),
+            session_model: session.session.model,
+        }),
+        survey: Some(ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?),
+        tools: permissions::all_names(&coordinator.settings),
+        one_shot,
+    };
+    let plan = ask_subagents!(coordinator, prepare_agent(request.clone()))?;
+    permissions::check_agent_type(caller, &plan.subagent_type)?;
+    let switch = session.env.get(SWITCH).cloned().into_iter().chain(std::env::var(SWITCH)).any(|value| is_on(&value));
+    let timing = timing(caller, &start, &plan, one_shot, switch)?;
+
+    let place = &mut request.survey.get_or_insert_default().workspace;
+    if plan.worktree {
+        let add = AddWorktreeRequest { folder: place.get_or_insert_default().cwd.clone(), name: agent_id.into() };
+        *worktree = ask_runner!(coordinator, workspace.add_worktree(add), LONG_WORK)?.worktree;
+        let survey =
+            SurveyRequest { folder: worktree.clone().unwrap_or_default().cwd, git: true, ..Default::default() };
+        *place = ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?.workspace;
+    }
+    let workspace = place.get_or_insert_default().cwd.clone();
+    if plan.worktree {
+        // The pin must name the worktree, and only the first answer said that there would be one.
+        ask_subagents!(coordinator, prepare_agent(request.clone()))?;
+    }
+    crash_point("coordinator-after-pin");
+
+    let mut rights = inherited_rights(caller, workspace.clone(), std::mem::take(&mut start.base_env));
+    restrict(&mut rights, agent_id, &plan);
+    let route = plan.route.unwrap_or_default();
+    let agent = Agent {
+        agent_id: agent_id.into(),
+        session_id: request.session_id,
+        parent_agent_id: caller.owner().into(),
+        depth: rights.depth,
+        label: request.label,
+        subagent_type: plan.subagent_type,
+        model: route.model,
+        reasoning_effort: route.reasoning_effort,
+        workspace,
+        created_at: Some(time::timestamp(time::now())),
+        one_shot: one_shot || plan.ephemeral_ttl_ms.is_some(),
+        prompt_excerpt: prefix(prompt.trim(), 200).into(),
+        definition_path: plan.definition_path,
+        ..Agent::default()
+    };
+    let mut row = AgentRow::new(&caller.session, agent, rights);
+    (row.worktree, row.auto_release) = (worktree.clone(), plan.auto_release_ms);
+    let task_id = id::draw(kinds::AGENT);
+    let draft = row.draft_turn(task_id.clone(), timing, plan.notices);
+    let admit = move |ledger: &mut Ledger, caller: &Caller| {
+        let turn = ledger.admit(caller, start.key.as_ref(), |ledger, _| {
+            ledger.check_capacity(caller)?;
+            ledger.count_in_tree(caller).map(|()| draft)
+        })?;
+        if turn.actor() == row.id() {
+            ledger.post_message(&caller.session, row.id(), &prompt)?;
+            ledger.begin_turn(row, &turn)?;
+        }
+        Ok(turn)
+    };
+    Started::admit(caller, &task_id, admit).await
+}
+
+fn is_on(switch: &str) -> bool {
+    !matches!(switch.to_ascii_lowercase().as_str(), "" | "0" | "false")
+}
+
+fn timing(caller: &Caller, start: &Start, plan: &PrepareAgentResponse, one_shot: bool, switch: bool) -> Result<Timing> {
+    match (start.background, plan.ephemeral_ttl_ms) {
+        (Some(true), _) if one_shot => {
+            fail!(InvalidArgument, "a fork runs once, in the foreground; leave run_in_background out")
+        }
+        (Some(true), Some(_)) => fail!(
+            InvalidArgument,
+            "{} is a one-shot, which runs in the foreground; leave run_in_background out, or put `ephemeral: false` in its definition",
+            plan.subagent_type
+        ),
+        _ => {}
+    }
+    let one_shot = one_shot || plan.ephemeral_ttl_ms.is_some();
+    let timeout = plan.ephemeral_ttl_ms.unwrap_or(caller.coordinator.settings.agents.turn_timeout.millis());
+    let timing = start.timing(plan.background && !one_shot && !switch, timeout, 0);
+    Ok(Timing { detach_after: timing.detach_after.filter(|_| !one_shot), ..timing })
+}
+
+fn restrict(rights: &mut Rights, agent_id: &str, plan: &PrepareAgentResponse) {
+    let mode = match plan.permission_mode.as_str() {
+        "plan" => PermissionMode::Plan,
+        "default" | "manual" | "auto" | "dontAsk" => PermissionMode::Ask,
+        "acceptEdits" => PermissionMode::AcceptEdits,
+        _ => PermissionMode::Unspecified,
+    };
+    rights.mode = rights.mode.max(mode.into());
+    rights.never_ask |= plan.permission_mode == "dontAsk";
+    rights.filters.extend(plan.filter.clone());
+    (rights.depth, rights.agent_id) = (rights.depth + 1, agent_id.into());
+}

@@ -1,0 +1,43 @@
+//! What each call does: check the request, make a transaction, and wait where the call promises to.
+
+pub mod agents;
+pub mod control;
+pub mod output;
+pub mod questions;
+pub mod sessions;
+pub mod start;
+pub mod started;
+pub mod wait;
+pub mod watch;
+pub mod workers;
+pub mod workflows;
+
+use std::time::Duration;
+
+use prost::Message;
+use sidework_proto::v1::Task;
+
+use crate::{Coordinator, kinds::Executor, ledger::task_row::TaskRow};
+
+/// No unary call takes longer.
+pub const LONGEST_CALL: Duration = Duration::from_secs(600);
+/// What lists in one reply may add up to. Clients refuse a message over 4 MiB by default.
+pub const REPLY_BYTES: usize = 3 << 20;
+
+impl Coordinator {
+    pub fn present(&self, row: &TaskRow) -> Task {
+        let unreachable = row.executor() == Executor::Runner && row.life.is_active() && !self.runner.is_connected();
+        Task { unreachable, ..row.to_task() }
+    }
+}
+
+/// As many of `items` as fit in `bytes`, and always the first.
+pub fn fitting<M: Message>(items: impl IntoIterator<Item = M>, bytes: usize) -> Vec<M> {
+    let mut used = 0;
+    let fits = |item: &M| {
+        let first = used == 0;
+        used += item.encoded_len() + 8;
+        first || used <= bytes
+    };
+    items.into_iter().take_while(fits).collect()
+}

@@ -1,0 +1,77 @@
+//! What the runner is told about a command, and what its reports mean for the task.
+
+use sidework_proto::{
+    Error, Result,
+    keeper::{Record, exit, record::Ending},
+    runner::SuperviseRequest,
+    time,
+    v1::{Output, StopRequest},
+};
+
+use super::{Ledger, task_row::TaskRow};
+use crate::lifecycle::{Event, Report};
+
+impl TaskRow {
+    pub fn order(&self) -> SuperviseRequest {
+        let (launch, boot_id) = (self.facts.launch.clone(), self.facts.boot_id.clone());
+        SuperviseRequest { task_id: self.id().into(), launch, stop: self.stop_request().into(), boot_id }
+    }
+}
+
+impl Ledger<'_, '_> {
+    pub(super) fn erase_launch(&mut self, row: &mut TaskRow) {
+        if row.facts.launch.take().and_then(|launch| launch.spec).is_some_and(|spec| !spec.env.is_empty()) {
+            self.tx.scrub();
+        }
+    }
+
+    /// Says whether the task is no longer stored, so that the runner's files for it can go.
+    pub fn hear_runner(&mut self, record: Record, view: Option<Output>) -> Result<bool> {
+        let Some(mut row) = self.find_task(&record.task_id)? else {
+            if !record.finished {
+                let order = SuperviseRequest {
+                    task_id: record.task_id,
+                    stop: StopRequest::Forced.into(),
+                    ..Default::default()
+                };
+                self.coordinator.runner.order(order);
+            }
+            return Ok(record.finished);
+        };
+        let (active, had_launch) = (row.life.is_active(), row.facts.launch.is_some());
+        self.erase_launch(&mut row);
+        let Some(details) = row.task.process_mut().filter(|_| active) else { return Ok(false) };
+        details.pid = record.shell.map_or(details.pid, |shell| shell.pid);
+        details.leftover_processes = record.leftovers as i32;
+        let report = match record.ending {
+            None if had_launch => return self.save_task(&row).map(|()| false),
+            None => return Ok(false),
+            Some(Ending::Refusal(refusal)) => return self.refuse(row, refusal.into()).map(|()| true),
+            Some(Ending::Cancelled(_)) => Report::Stopped,
+            Some(Ending::Lost(reason)) => Report::Gone(reason),
+            Some(Ending::Exit(exit)) => {
+                details.cpu_time = Some(time::to_wire(std::time::Duration::from_micros(record.cpu_micros)));
+                details.peak_memory_bytes = record.peak_memory_bytes as i64;
+                match exit.status {
+                    Some(exit::Status::Code(code)) => details.exit_code = Some(code),
+                    Some(exit::Status::Signal(signal)) => details.signal = signal,
+                    None => {}
+                }
+                match exit.status {
+                    // An exit from before the stop, heard late, keeps its true status.
+                    _ if row.life.stop.as_ref().is_some_and(|stop| stop.at <= exit.at) => Report::Stopped,
+                    Some(exit::Status::Code(0)) => Report::Succeeded,
+                    _ => Report::Failed(exit.limit),
+                }
+            }
+        };
+        row.view = view;
+        self.apply_and_save(row, Event::Reported { report, leftovers: !record.finished }).map(|_| false)
+    }
+
+    /// The runner started nothing, so the task is taken back and its caller gets the error.
+    fn refuse(&mut self, row: TaskRow, refusal: Error) -> Result<()> {
+        self.delete_task(&row, refusal)?;
+        self.child_gone(&row.task.parent_task_id)
+    }
+}

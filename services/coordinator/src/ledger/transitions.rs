@@ -1,0 +1,124 @@
+//! Applies a lifecycle event to a stored task, with all that follows for its tree and its owner.
+
+use sidework_proto::{Result, time::Millis};
+
+use super::{
+    Ledger,
+    task_row::{Claim, TaskRow},
+};
+use crate::{
+    kinds::Executor,
+    lifecycle::{Actor, Cause, Event, Phase, Report},
+    notices,
+};
+
+impl Ledger<'_, '_> {
+    /// Writes nothing if the event changes nothing.
+    pub fn apply(&mut self, row: TaskRow, event: Event) -> Result<TaskRow> {
+        if row.life.clone().step(event.clone(), self.now) == row.life {
+            return Ok(row);
+        }
+        self.apply_and_save(row, event)
+    }
+
+    /// For a row that has other changes to store as well.
+    pub fn apply_and_save(&mut self, mut row: TaskRow, event: Event) -> Result<TaskRow> {
+        let (before, stop_before) = (row.life.clone(), row.stop_request());
+        row.life = row.life.step(event, self.now);
+        if row.life.stop.is_some() && nobody_will_report(&row) {
+            row.life = row.life.step(Event::Reported { report: Report::Stopped, leftovers: false }, self.now);
+        }
+        let children = if row.life.is_working() { Vec::new() } else { self.children(&row)? };
+        if children.is_empty() && row.facts.worktree.is_none() {
+            row.life = row.life.step(Event::Drained, self.now);
+        }
+        if before.is_running() && !row.life.is_running() {
+            self.wind_up(&mut row)?;
+        }
+        if row.life.owes_notification() && !before.owes_notification() {
+            self.notify(&mut row)?;
+        }
+        self.save_task(&row)?;
+
+        if row.executor() == Executor::Runner && row.life.is_active() && row.stop_request() != stop_before {
+            let (coordinator, order) = (self.coordinator.clone(), row.order());
+            self.tx.after_commit(move || coordinator.runner.order(order));
+        }
+        if before.is_active() && !row.life.is_active() && !row.task.parent_task_id.is_empty() {
+            self.child_gone(&row.task.parent_task_id)?;
+        }
+        if children.is_empty() {
+            return Ok(row);
+        }
+        self.stop_children(&row, children)?;
+        // The last child to go ends its parent.
+        self.task(row.id())
+    }
+
+    /// A fresh read of each, since stopping one task can change others.
+    pub fn stop_each(&mut self, rows: &[TaskRow], cause: &Cause, grace: Millis) -> Result<()> {
+        for row in rows {
+            let row = self.task(row.id())?;
+            self.apply(row, Event::Stop { cause: cause.clone(), grace })?;
+        }
+        Ok(())
+    }
+
+    fn stop_children(&mut self, parent: &TaskRow, children: Vec<TaskRow>) -> Result<()> {
+        let (by, grace) = match &parent.life.stop {
+            Some(stop) => (Some(&stop.cause.by), stop.force_at.map_or(0, |at| at - self.now)),
+            None => (None, self.settings.tasks.kill_grace.millis()),
+        };
+        let by = by.filter(|by| by.cuts_short()).cloned().unwrap_or(Actor::Parent);
+        self.stop_each(
+            &children,
+            &Cause { by, reason: format!("its parent task {} ended", parent.id()), quiet: false },
+            grace,
+        )
+    }
+
+    pub(super) fn child_gone(&mut self, parent_id: &str) -> Result<()> {
+        let Some(mut parent) = self.find_task(parent_id)? else { return Ok(()) };
+        match parent.life.phase {
+            Phase::Draining(_)
+                if self.tx.first("SELECT id FROM tasks WHERE parent = $1 LIMIT 1", &[parent_id.into()])?.is_none() =>
+            {
+                parent.facts.retry_at = 0;
+                self.apply_and_save(parent, Event::Tick { grace: 0 }).map(drop)
+            }
+            Phase::Running => self.rouse(parent),
+            Phase::Draining(_) | Phase::Ended { .. } => Ok(()),
+        }
+    }
+
+    /// Tells a worker that waits for news to look again.
+    pub(super) fn rouse(&mut self, mut row: TaskRow) -> Result<()> {
+        if !row.facts.claim.idle {
+            return Ok(());
+        }
+        row.facts.claim = Claim { idle: false, news: row.facts.claim.news + 1, ..row.facts.claim };
+        self.save_task(&row)
+    }
+
+    fn wind_up(&mut self, row: &mut TaskRow) -> Result<()> {
+        row.facts.rights = None;
+        self.erase_launch(row);
+        if row.life.caller_is_away() {
+            row.facts.tail = row.view.as_ref().map(|view| notices::tail_of(view, notices::TAIL_BYTES));
+        }
+        if row.task.owner.is_empty() && row.life.ending().is_some_and(|ending| ending.cause.by.cuts_short()) {
+            self.note_cut_short(row)?;
+        }
+        self.turn_ended(row)
+    }
+}
+
+/// Whether a stopping task has no one left to say that it has stopped. Ending a forced claim is safe,
+/// since the worker can then neither write nor call a tool.
+fn nobody_will_report(row: &TaskRow) -> bool {
+    match row.executor() {
+        Executor::Person => true,
+        Executor::Service => !row.is_claimed() || row.life.stop.as_ref().is_some_and(|stop| stop.force_at.is_none()),
+        Executor::Runner | Executor::Host => false,
+    }
+}

@@ -1,0 +1,59 @@
+//! The file tools, which run on the runner, and the guard for any tool that must not act twice.
+
+use sidework_proto::{Result, runner::UseFilesRequest, v1::CallToolResponse};
+use sidework_serving::crash_point;
+
+use super::{Call, failure};
+use crate::{
+    checks,
+    peers::{LONG_WORK, ask_runner},
+};
+
+const UNKNOWN: &str =
+    "This call was cut off by a restart, so it may or may not have taken effect. Check before you repeat it.";
+
+impl Call<'_> {
+    /// Notes the call before it acts, so that a repeat gets its result or learns that the outcome is unknown.
+    pub(super) async fn once(&self, act: impl Future<Output = Result<CallToolResponse>>) -> Result<CallToolResponse> {
+        let coordinator = &self.caller.coordinator;
+        coordinator.runner.connected().await?;
+        let key = self.key.clone();
+        let earlier = self.caller.transact(move |ledger, caller| {
+            let earlier = ledger.earlier_reply(&caller.session, key.as_ref())?;
+            if earlier.is_none() {
+                ledger.acting_task(caller)?;
+                ledger.remember_reply(&caller.session, key.as_ref(), &failure(UNKNOWN.into()))?;
+            }
+            Ok(earlier)
+        });
+        if let Some(earlier) = earlier.await? {
+            return Ok(earlier);
+        }
+        let response = act
+            .await
+            .unwrap_or_else(|error| failure(if error.is_transient() { UNKNOWN.into() } else { error.to_string() }));
+        crash_point("coordinator-after-tool");
+        let (key, stored) = (self.key.clone(), response.clone());
+        self.caller
+            .transact(move |ledger, caller| ledger.remember_reply(&caller.session, key.as_ref(), &stored))
+            .await?;
+        Ok(response)
+    }
+
+    pub(super) async fn use_files(&self) -> Result<CallToolResponse> {
+        let arguments_json = self.arguments.to_string();
+        checks::size("arguments", arguments_json.len(), checks::PROMPT)?;
+        let request =
+            UseFilesRequest { workspace: self.caller.locate("").await?, tool: self.name.into(), arguments_json };
+        let coordinator = &self.caller.coordinator;
+        let used = if matches!(self.name, "Write" | "Edit") {
+            let sent = tokio::time::timeout(LONG_WORK, coordinator.runner.workspace.clone().use_files(request)).await;
+            let Ok(used) = sent else { return Ok(failure(UNKNOWN.into())) };
+            used?.into_inner()
+        } else {
+            coordinator.runner.connected().await?;
+            ask_runner!(coordinator, workspace.use_files(request), LONG_WORK)?
+        };
+        Ok(CallToolResponse { text: used.text, is_error: used.is_error, ..Default::default() })
+    }
+}

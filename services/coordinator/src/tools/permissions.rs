@@ -1,0 +1,189 @@
+//! What a subagent may call, and which of its calls a person must approve first.
+
+use sidework_proto::{
+    Result, fail,
+    subagent::ToolFilter,
+    v1::{CallToolResponse, PermissionMode, QuestionItem, QuestionOption, TaskStatus},
+};
+use sidework_settings::Settings;
+
+use super::{
+    Call,
+    catalog::{CATALOG, Entry},
+};
+use crate::{
+    caller::Caller,
+    calls::{questions, start::Start},
+    ledger::task_row::Rights,
+};
+
+const ALLOW: &str = "Allow";
+
+pub fn all_names(settings: &Settings) -> Vec<String> {
+    offered(settings, None).map(|entry| entry.name.clone()).collect()
+}
+
+/// The tools of a caller with these rights; the host has `None`.
+pub fn offered<'a>(settings: &'a Settings, rights: Option<&'a Rights>) -> impl Iterator<Item = &'static Entry> + 'a {
+    let at_the_bottom = rights.is_some_and(|rights| i64::from(rights.depth) >= settings.agents.max_depth.0);
+    CATALOG.iter().filter(move |entry| {
+        let granted = filters(rights).all(|filter| grants(filter, &entry.name, |_| true));
+        granted && !settings.tools.disabled.contains(&entry.name) && !(at_the_bottom && entry.name == "workflow")
+    })
+}
+
+fn filters(rights: Option<&Rights>) -> impl Iterator<Item = &ToolFilter> {
+    rights.into_iter().flat_map(|rights| &rights.filters)
+}
+
+/// `fits` judges a grant that covers only part of the tool.
+fn grants(filter: &ToolFilter, tool: &str, fits: impl Fn(&str) -> bool) -> bool {
+    let allowed = !filter.restricted
+        || filter.allow.iter().any(|grant| grant.tool == tool && (grant.only.is_empty() || fits(&grant.only)));
+    allowed && !filter.deny.iter().any(|denied| denied == tool)
+}
+
+/// A sentence for the description of a tool that is granted only in part.
+pub fn explain(rights: Option<&Rights>, tool: &str) -> String {
+    let partial = filters(rights).filter(|filter| !grants(filter, tool, |_| false));
+    let sentence = |filter: &ToolFilter| {
+        let only: Vec<_> =
+            filter.allow.iter().filter(|grant| grant.tool == tool).map(|grant| format!("`{}`", grant.only)).collect();
+        format!(" You may use it only for: {}.", only.join(", "))
+    };
+    partial.map(sentence).collect()
+}
+
+pub fn check_agent_type(caller: &Caller, subagent_type: &str) -> Result<()> {
+    // A workflow starts agents whether or not its owner could, but only of the types that its owner could.
+    let limits = filters(caller.rights()).filter(|filter| grants(filter, "Agent", |_| true));
+    if !limits.into_iter().all(|filter| grants(filter, "Agent", |only| only.eq_ignore_ascii_case(subagent_type))) {
+        fail!(NotPermitted, "you may not start {subagent_type:?}.{}", explain(caller.rights(), "Agent"));
+    }
+    Ok(())
+}
+
+/// `git status` allows that line alone. `git diff:*` and `git diff *` allow further arguments, and `npm run t*`
+/// any continuation, but only in a line that the shell cannot read as more than one plain command.
+fn command_fits(pattern: &str, command: &str) -> bool {
+    let command = command.trim_matches([' ', '\t', '\n']);
+    let rest = match pattern.strip_suffix(":*").or(pattern.strip_suffix(" *")) {
+        Some(words) => command.strip_prefix(words).filter(|rest| rest.is_empty() || rest.starts_with(' ')),
+        None => pattern.strip_suffix('*').and_then(|start| command.strip_prefix(start)),
+    };
+    command == pattern || (rest.is_some() && is_one_plain_command(command))
+}
+
+fn is_one_plain_command(command: &str) -> bool {
+    let mut quote = None;
+    let harmless = |character: char| match (quote, character) {
+        (Some(open), _) if open == character => quote.take().is_some(),
+        (Some('\''), _) => true,
+        (Some(_), _) => !"$`\\".contains(character),
+        (None, '\'' | '"') => quote.replace(character).is_none(),
+        // `#` is out because a quote inside a comment opens nothing.
+        (None, _) => character.is_alphanumeric() || " \t-_./:=@%+,~^*?[]{}".contains(character),
+    };
+    command.chars().all(harmless) && quote.is_none()
+}
+
+/// Refuses what the caller may not do. A response means that its approval is still pending.
+pub(super) async fn authorize(call: &Call<'_>) -> Result<Option<CallToolResponse>> {
+    let Some(rights) = call.caller.rights() else { return Ok(None) };
+    let (subject, free_up_to) = match call.name {
+        "Bash" => ("run this command", PermissionMode::Bypass),
+        "TaskInput" => ("type into a command", PermissionMode::Bypass),
+        "Write" | "Edit" => ("change a file", PermissionMode::AcceptEdits),
+        _ => return Ok(None),
+    };
+    let command = call.text("command");
+    if call.name == "Bash"
+        && !filters(Some(rights)).all(|filter| grants(filter, "Bash", |only| command_fits(only, &command)))
+    {
+        fail!(
+            NotPermitted,
+            "you may not run that command.{} Run one command at a time, without redirection or substitution",
+            explain(Some(rights), "Bash")
+        );
+    }
+    let session = call
+        .caller
+        .transact(|ledger, caller| ledger.session_or_default(&caller.session))
+        .await?
+        .session
+        .permission_mode();
+    let own = PermissionMode::try_from(rights.mode).unwrap_or(PermissionMode::Plan);
+    // Where the session asks for no approval, nobody may be there to give one.
+    match if session <= PermissionMode::Bypass && own != PermissionMode::Plan { session } else { session.max(own) } {
+        mode if mode <= free_up_to => Ok(None),
+        PermissionMode::Plan => {
+            fail!(NotPermitted, "you are in plan mode, so you may not {subject}; report what you would do")
+        }
+        _ if rights.never_ask => {
+            fail!(NotPermitted, "to {subject} you need approval, which your permissionMode dontAsk rules out")
+        }
+        _ => seek_approval(call, subject).await,
+    }
+}
+
+async fn seek_approval(call: &Call<'_>, subject: &str) -> Result<Option<CallToolResponse>> {
+    let fields = call.arguments.as_object().into_iter().flatten().filter(|(name, _)| *name != "description");
+    let shown: Vec<_> = fields
+        .map(|(name, value)| format!("{name}: {}", value.as_str().map_or_else(|| value.to_string(), String::from)))
+        .collect();
+    let option = |label: &str| QuestionOption { label: label.into(), description: String::new() };
+    let item = QuestionItem {
+        question: format!("May {} {subject}?\n{}", call.caller.owner(), shown.join("\n").replace('\0', "\\0")),
+        header: call.name.into(),
+        options: vec![option(ALLOW), option("Deny")],
+        multi_select: false,
+    };
+    let start = Start { key: call.key.as_ref().map(|key| key.part("approval")), ..Start::default() };
+    let (task, _) = questions::ask(call.caller, start, vec![item], true).await?.finish(call.time_left()).await?;
+    let answer = task.question().and_then(|question| question.answers.first()).cloned().unwrap_or_default();
+    match task.status() {
+        TaskStatus::Running => Ok(Some(CallToolResponse {
+            text: "Waiting for approval.".into(),
+            task: Some(task),
+            pending: true,
+            is_error: false,
+        })),
+        TaskStatus::Completed if answer.labels == [ALLOW] => Ok(None),
+        _ if answer.text.trim().is_empty() => {
+            fail!(NotPermitted, "the user did not allow this; do not try another way to do the same thing")
+        }
+        _ => fail!(NotPermitted, "the user did not allow this, and said: {}", answer.text.trim()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::command_fits;
+
+    #[test]
+    fn a_pattern_admits_arguments_but_never_a_second_command() {
+        for command in ["git diff", "git diff HEAD~1 -- 'a; b' \"c (d)\"", " git diff src/*.rs\n"] {
+            assert!(command_fits("git diff:*", command), "{command}");
+        }
+        let smuggled = [
+            ";touch x",
+            " && touch x",
+            " | tee x",
+            " >x",
+            " $(touch x)",
+            " `touch x`",
+            "\ntouch x",
+            " \"$(touch x)\"",
+            " <(touch x)",
+            " \\' ; touch x ; \\'",
+            " #'\ntouch x\n#'",
+            " $'\\''; touch x #'",
+            "tool",
+        ];
+        for rest in smuggled {
+            assert!(!command_fits("git diff:*", &format!("git diff{rest}")), "{rest}");
+        }
+        assert!(command_fits("git status", "git status") && !command_fits("git status", "git status -s"));
+        assert!(command_fits("npm run t*", "npm run test") && !command_fits("npm run t*", "npm run build"));
+    }
+}
