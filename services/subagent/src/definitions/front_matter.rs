@@ -1,0 +1,115 @@
+//! Front matter as people write it: YAML where it is that, and else line by line.
+
+use serde_json::{Map, Value};
+
+/// The known keys. Others are passed over, but these end a description that runs on over several lines.
+const KEYS: [&str; 21] = [
+    "name",
+    "description",
+    "tools",
+    "disallowedTools",
+    "model",
+    "effort",
+    "maxTurns",
+    "permissionMode",
+    "background",
+    "isolation",
+    "ephemeral",
+    "ephemeralTtlMs",
+    "autoReleaseMs",
+    "prompt",
+    "skills",
+    "mcpServers",
+    "hooks",
+    "memory",
+    "initialPrompt",
+    "color",
+    "omitClaudeMd",
+];
+const PROSE: [&str; 3] = ["description", "prompt", "initialPrompt"];
+/// Guessing between two of these could widen a restriction.
+const RESTRICTIONS: [&str; 3] = ["tools", "disallowedTools", "permissionMode"];
+
+#[derive(Default)]
+pub struct Matter {
+    /// By the keys' usual spellings.
+    pub fields: Map<String, Value>,
+    pub body: String,
+    pub repeated: Option<&'static str>,
+    pub unclosed: bool,
+}
+
+/// Letter case, hyphens and underscores make no difference, so `disallowed-tools` still restricts.
+fn known(key: &str) -> Option<&'static str> {
+    let bare = key.trim().trim_matches(['"', '\'']).replace(['-', '_'], "");
+    let bare = if bare.eq_ignore_ascii_case("allowedtools") { "tools" } else { &bare };
+    KEYS.into_iter().find(|known| known.eq_ignore_ascii_case(bare))
+}
+
+impl Matter {
+    pub fn of(fields: Map<String, Value>) -> Matter {
+        let mut matter = Matter::default();
+        fields
+            .into_iter()
+            .filter_map(|(key, value)| Some((known(&key)?, value)))
+            .for_each(|(key, value)| matter.set(key, value));
+        matter
+    }
+
+    fn set(&mut self, key: &'static str, value: Value) {
+        if self.fields.contains_key(key) {
+            self.repeated = self.repeated.or(RESTRICTIONS.contains(&key).then_some(key));
+        } else if !value.is_null() {
+            self.fields.insert(key.into(), value);
+        }
+    }
+
+    /// `None` for a file with no front matter.
+    pub fn read(text: &str) -> Option<Matter> {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let mut lines = text.trim_start().split_inclusive('\n');
+        lines.next().filter(|first| first.trim_end() == "---")?;
+        let mut unclosed = true;
+        let head: String = lines
+            .by_ref()
+            .take_while(|line| {
+                unclosed = line.trim_end() != "---";
+                unclosed
+            })
+            .collect();
+        let matter = serde_saphyr::from_str(&head).map_or_else(|_| loose(&head), Matter::of);
+        Some(Matter { body: lines.collect::<String>().trim().into(), unclosed, ..matter })
+    }
+}
+
+fn loose(head: &str) -> Matter {
+    // Each is a key, or `None` for an unknown one, with the text after its colon.
+    let mut fields: Vec<(Option<&str>, String)> = Vec::new();
+    for line in head.lines() {
+        let in_prose = fields.last().and_then(|(key, _)| *key).is_some_and(|key| PROSE.contains(&key));
+        let keyed = line
+            .split_once(':')
+            .filter(|(key, _)| !key.starts_with([' ', '\t', '-', '#']) && !key.trim().contains([' ', '(']));
+        // YAML would have taken an indented line as a mistake; a restriction there must not vanish into prose.
+        let restriction = line
+            .split_once(':')
+            .filter(|(key, _)| known(key).is_some_and(|key| RESTRICTIONS.contains(&key)) && !key.contains('-'));
+        match keyed.or(restriction).map(|(key, rest)| (known(key), rest)) {
+            Some((key, rest)) if key.is_some() || !in_prose => fields.push((key, rest.into())),
+            _ if line.starts_with('#') && !in_prose => {}
+            _ => fields.last_mut().into_iter().for_each(|(_, text)| text.extend(["\n", line])),
+        }
+    }
+    let mut matter = Matter::default();
+    for (key, text) in fields {
+        let Some(key) = key.and_then(known) else { continue };
+        let parsed = serde_saphyr::from_str::<Map<String, Value>>(&format!("key: {text}\n"))
+            .ok()
+            .filter(|parsed| parsed.len() == 1);
+        let value = parsed
+            .and_then(|mut parsed| parsed.remove("key"))
+            .filter(|value| value.is_string() || !PROSE.contains(&key));
+        matter.set(key, value.unwrap_or_else(|| text.trim().into()));
+    }
+    matter
+}

@@ -1,0 +1,210 @@
+//! One request to a model provider, streamed, in whichever of three formats it speaks.
+
+mod anthropic;
+mod chat;
+mod failure;
+mod responses;
+
+use std::{sync::OnceLock, time::Duration};
+
+use eventsource_stream::Eventsource;
+pub use failure::{Failure, Remedy};
+use futures::StreamExt;
+use serde_json::Value;
+use sidework_settings::Api;
+use tokio::time::timeout;
+
+use crate::{
+    routes::{Endpoint, Route},
+    transcript::{Block, Call, Finish, Reply},
+};
+
+/// Far more than any model writes, so that a broken stream cannot fill the memory.
+const LONGEST_STREAM: usize = 128 << 20;
+
+pub struct Tool {
+    pub name: String,
+    pub description: String,
+    /// Text, because a tree of values would cost each waiting agent many times as much.
+    pub schema: Box<serde_json::value::RawValue>,
+}
+
+pub enum Message<'a> {
+    User(&'a str),
+    /// With each call's result and whether that is an error, in the order of the calls.
+    Step(&'a Reply, Vec<(&'a str, bool)>),
+}
+
+pub struct Prompt<'a> {
+    pub route: &'a Route,
+    pub system: &'a str,
+    pub messages: Vec<Message<'a>>,
+    pub tools: &'a [Tool],
+}
+
+impl Prompt<'_> {
+    /// A reply's blocks as they may be sent back: reasoning only to its own model, and no blank text.
+    fn blocks<'r>(&self, reply: &'r Reply) -> impl Iterator<Item = &'r Block> + use<'r> {
+        let own = reply.model == self.route.name();
+        reply.blocks.iter().filter(move |block| match block {
+            Block::Reasoning(_) => own,
+            Block::Text(text) => !text.trim().is_empty(),
+            Block::Call(_) => true,
+        })
+    }
+
+    /// For APIs that know only named levels.
+    fn effort_level(&self) -> Option<&str> {
+        self.route.reasoning_effort.as_deref().map(|effort| match effort.parse::<u32>() {
+            Ok(..4096) => "low",
+            Ok(4096..16384) => "medium",
+            Ok(_) => "high",
+            Err(_) if effort == "max" => "xhigh",
+            Err(_) => effort,
+        })
+    }
+}
+
+impl Call {
+    /// Providers refuse a history with broken arguments. The call's result tells the model what it really wrote.
+    fn valid_arguments(&self) -> &str {
+        if self.parsed().is_ok() && !self.arguments.trim().is_empty() { &self.arguments } else { "{}" }
+    }
+}
+
+/// What one format adds to the common machinery.
+trait Format: Send {
+    /// Takes one event's JSON, and says whether the reply is now complete.
+    fn take(&mut self, event: Value, text: &mut String) -> Result<bool, Failure>;
+    /// `None` if the stream ended too early.
+    fn finish(self: Box<Self>) -> Option<Reply>;
+}
+
+/// Made at first use, since loading the root certificates takes time and memory.
+#[derive(Default)]
+pub struct Http(OnceLock<Result<reqwest::Client, String>>);
+
+impl Http {
+    fn client(&self) -> Result<&reqwest::Client, Failure> {
+        let client = self.0.get_or_init(|| {
+            #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+            // A redirect would carry the key to another host.
+            let builder = || {
+                reqwest::Client::builder()
+                    .redirect(reqwest::redirect::Policy::none())
+                    .connect_timeout(Duration::from_secs(20))
+            };
+            // A machine with no root certificates can still reach a provider over plain HTTP.
+            builder().build().or_else(|_| builder().tls_certs_only([]).build()).map_err(|error| error.to_string())
+        });
+        client.as_ref().map_err(|error| Failure::fatal(format!("cannot set up HTTP: {error}")))
+    }
+
+    /// Builds the request at once, so that the future holds nothing of the prompt. `on_text` sees the text so far.
+    pub fn complete<'a, F: Fn(&str) + 'a>(
+        &'a self,
+        endpoint: &'a Endpoint,
+        prompt: Prompt,
+        stall: Duration,
+        on_text: F,
+    ) -> impl Future<Output = Result<Reply, Failure>> + use<'a, F> {
+        let (base, model) = (&endpoint.base_url, prompt.route.name());
+        let (url, body, format): (_, _, Box<dyn Format>) = match endpoint.api {
+            Api::Anthropic => (
+                format!("{}/v1/messages", base.trim_end_matches("/v1")),
+                anthropic::body(&prompt),
+                Box::<anthropic::Reader>::default(),
+            ),
+            Api::Openai => {
+                (format!("{base}/chat/completions"), chat::body(&prompt, base), Box::<chat::Reader>::default())
+            }
+            Api::OpenaiResponses => {
+                (format!("{base}/responses"), responses::body(&prompt), Box::<responses::Reader>::default())
+            }
+        };
+        let body = body.to_string();
+        async move {
+            let mut request = self
+                .client()?
+                .post(url)
+                .header("content-type", "application/json")
+                .header("accept", "text/event-stream")
+                .body(body);
+            if endpoint.api == Api::Anthropic {
+                request = request.header("anthropic-version", "2023-06-01");
+            }
+            request = match (&endpoint.key, endpoint.api) {
+                (Some(key), Api::Anthropic) => request.header("x-api-key", key),
+                (Some(key), _) => request.bearer_auth(key),
+                (None, _) => request,
+            };
+            let reply = receive(request, format, stall, on_text)
+                .await
+                .map_err(|failure| failure.without(endpoint.key.as_deref()))?;
+            Ok(Reply { model, ..reply })
+        }
+    }
+}
+
+async fn receive(
+    request: reqwest::RequestBuilder,
+    mut format: Box<dyn Format>,
+    stall: Duration,
+    on_text: impl Fn(&str),
+) -> Result<Reply, Failure> {
+    let stalled = |_| {
+        Failure::passing(format!("the provider sent nothing for {} s (subagents.stall_timeout)", stall.as_secs_f64()))
+    };
+    let response = timeout(stall, request.send()).await.map_err(stalled)?.map_err(Failure::of_transport)?;
+    if !response.status().is_success() {
+        return Err(timeout(stall, Failure::of_response(response)).await.map_err(stalled)?);
+    }
+    let mut received = 0;
+    let bytes = response.bytes_stream().map(|bytes| {
+        received += bytes.as_ref().map_or(0, |bytes| bytes.len());
+        if received > LONGEST_STREAM {
+            Err(Failure::fatal("the provider's reply is longer than 128 MiB".into()))
+        } else {
+            bytes.map_err(Failure::of_transport)
+        }
+    });
+    let (mut events, mut text) = (std::pin::pin!(bytes.eventsource()), String::new());
+    while let Some(event) = timeout(stall, events.next()).await.map_err(stalled)? {
+        let data = match event {
+            Ok(event) => event.data,
+            Err(eventsource_stream::EventStreamError::Transport(failure)) => return Err(failure),
+            Err(_) => return Err(Failure::passing("the provider's reply is not a valid event stream".into())),
+        };
+        if data.trim() == "[DONE]" {
+            break;
+        }
+        let event = serde_json::from_str(&data)
+            .map_err(|error| Failure::passing(format!("the provider sent an event that is not JSON: {error}")))?;
+        let length = text.len();
+        if format.take(event, &mut text)? {
+            break;
+        }
+        if text.len() > length {
+            on_text(&text);
+        }
+    }
+    let mut reply = format.finish().ok_or_else(|| Failure::passing("the provider's reply was cut off".into()))?;
+    // Reading to the end is what lets the connection be used again.
+    let _ = timeout(Duration::from_millis(50), events.count()).await;
+    if reply.finish != Finish::Done {
+        // A call that was cut short must not run, and reasoning with nothing after it cannot be sent back.
+        reply.blocks.retain(|block| matches!(block, Block::Text(_)));
+    } else if reply.calls().next().is_none() && reply.text().trim().is_empty() {
+        return Err(Failure::passing("the model's reply was empty".into()));
+    }
+    Ok(reply)
+}
+
+fn text_of(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn count_of(value: &Value) -> i64 {
+    value.as_i64().unwrap_or(0).clamp(0, 1 << 40)
+}

@@ -1,0 +1,107 @@
+//! OpenAI's Responses API, used without server-side state: reasoning travels encrypted in the history.
+
+use serde_json::{Value, json};
+
+use super::{Failure, Format, Message, Prompt, count_of, text_of};
+use crate::transcript::{Block, Call, Finish, Reply, Tokens};
+
+pub fn body(prompt: &Prompt) -> Value {
+    let mut input = Vec::new();
+    for message in &prompt.messages {
+        match message {
+            Message::User(text) => input.push(json!({ "role": "user", "content": text })),
+            Message::Step(reply, results) => {
+                input.extend(prompt.blocks(reply).map(|block| match block {
+                    Block::Text(text) => json!({ "role": "assistant", "content": text }),
+                    Block::Reasoning(item) => item.clone(),
+                    Block::Call(call) => json!({ "type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.valid_arguments() }),
+                }));
+                input.extend(reply.calls().zip(results).map(
+                    |(call, (text, _))| json!({ "type": "function_call_output", "call_id": call.id, "output": text }),
+                ));
+            }
+        }
+    }
+    let mut body = json!({
+        "model": prompt.route.model,
+        "instructions": prompt.system,
+        "stream": true,
+        "store": false,
+        "include": ["reasoning.encrypted_content"],
+    });
+    body["input"] = input.into();
+    if !prompt.tools.is_empty() {
+        // Strict mode is this API's default, and would make every optional parameter required.
+        let tool = |tool: &super::Tool| json!({ "type": "function", "name": tool.name, "description": tool.description, "parameters": tool.schema, "strict": false });
+        body["tools"] = prompt.tools.iter().map(tool).collect();
+    }
+    if let Some(effort) = prompt.effort_level() {
+        body["reasoning"] = json!({ "effort": effort });
+    }
+    if let Some(cap) = prompt.route.max_tokens {
+        body["max_output_tokens"] = cap.into();
+    }
+    body
+}
+
+#[derive(Default)]
+pub struct Reader {
+    items: Vec<Value>,
+    /// From the last event.
+    response: Option<Value>,
+}
+
+impl Format for Reader {
+    fn take(&mut self, mut event: Value, text: &mut String) -> Result<bool, Failure> {
+        match text_of(&event["type"]) {
+            "response.output_text.delta" => text.push_str(text_of(&event["delta"])),
+            "response.output_item.done" => self.items.push(event["item"].take()),
+            "response.completed" | "response.incomplete" => self.response = Some(event["response"].take()),
+            "response.failed" => return Err(Failure::of_event(&event["response"]["error"])),
+            "error" => return Err(Failure::of_event(event.get("error").unwrap_or(&event))),
+            _ => {}
+        }
+        Ok(self.response.is_some())
+    }
+
+    fn finish(self: Box<Self>) -> Option<Reply> {
+        let response = self.response?;
+        let mut reply = Reply::default();
+        for item in response["output"].as_array().filter(|output| !output.is_empty()).unwrap_or(&self.items) {
+            match text_of(&item["type"]) {
+                // Without its content, an item could only be found in state that the server was told not to keep.
+                "reasoning" if item["encrypted_content"].is_string() => {
+                    reply.blocks.push(Block::Reasoning(item.clone()))
+                }
+                "function_call" => {
+                    let [id, name, arguments] =
+                        ["call_id", "name", "arguments"].map(|field| text_of(&item[field]).into());
+                    reply.blocks.push(Block::Call(Call { id, name, arguments }));
+                }
+                "message" => {
+                    for part in item["content"].as_array().into_iter().flatten() {
+                        reply.finish = if part["type"] == "refusal" { Finish::Refusal } else { reply.finish };
+                        reply.blocks.push(Block::Text([text_of(&part["text"]), text_of(&part["refusal"])].concat()));
+                    }
+                }
+                _ => {}
+            }
+        }
+        if response["status"] == "incomplete" {
+            reply.finish = if response["incomplete_details"]["reason"] == "content_filter" {
+                Finish::Refusal
+            } else {
+                Finish::MaxTokens
+            };
+        }
+        let usage = &response["usage"];
+        let cache_read = count_of(&usage["input_tokens_details"]["cached_tokens"]);
+        reply.tokens = Tokens {
+            input: count_of(&usage["input_tokens"]),
+            output: count_of(&usage["output_tokens"]),
+            cache_read,
+            cache_write: 0,
+        };
+        Some(reply)
+    }
+}

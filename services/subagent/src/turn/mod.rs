@@ -1,0 +1,194 @@
+//! One turn of an agent: read the inbox, ask the model, run its calls, and store each step as it completes.
+
+mod ask;
+mod caps;
+mod compaction;
+mod history;
+mod structured;
+mod tools;
+
+use sidework_client::call;
+use sidework_proto::{Result, json, v1::*};
+use sidework_serving::crash_point;
+use sidework_settings::Subagents;
+
+use self::structured::Structured;
+use crate::{
+    claim::{Claim, Outcome},
+    pin::Pin,
+    providers::Tool,
+    routes::{Endpoint, Models},
+    transcript::{self, Entry, Finish},
+};
+
+const CUT_OFF: &str = "This call was cut off when the turn ended, and may have been partly carried out.";
+
+struct Turn<'a> {
+    claim: &'a Claim,
+    pin: Pin,
+    settings: Subagents,
+    endpoint: Endpoint,
+    tools: Vec<Tool>,
+    structured: Option<Structured>,
+    /// The whole transcript. An entry's position is its index plus one.
+    entries: Vec<Entry>,
+    /// The model's window in tokens, lowered if the provider shows it to be smaller.
+    window: i64,
+}
+
+fn agent_id(claim: &Claim) -> &str {
+    claim.task.agent().map_or("", |turn| &turn.agent_id)
+}
+
+/// The entries of this task's turn.
+fn own<'e>(claim: &Claim, entries: &'e [Entry]) -> &'e [Entry] {
+    let begins = |entry: &Entry| matches!(entry, Entry::Turn { task_id } if *task_id == claim.task.task_id);
+    &entries[entries.iter().position(begins).unwrap_or(entries.len())..]
+}
+
+/// The output of a turn that was stopped.
+pub async fn partial_work(claim: &Claim) -> Result<String> {
+    let entries = transcript::load(&claim.service.records, agent_id(claim)).await?;
+    Ok(history::digest(own(claim, &entries)))
+}
+
+/// Returns once the turn has settled.
+pub async fn run(claim: &Claim) -> Result<()> {
+    let mut turn = Turn::open(claim).await?;
+    loop {
+        turn.run_calls().await?;
+        let tree = turn.read_inbox().await?;
+        let outcome = match turn.conclusion().await?.or_else(|| turn.cap_reached(&tree)) {
+            Some(outcome) => outcome,
+            None => match turn.step().await? {
+                Ok(()) => continue,
+                Err(failure) => failure,
+            },
+        };
+        let failed = outcome.outcome == WorkOutcome::Failed;
+        let result = if failed { history::digest(turn.own()) } else { outcome.result };
+        crash_point("subagent-before-settle");
+        if claim.settle(Outcome { result, ..outcome }, turn.inbox_position()).await? {
+            return Ok(());
+        }
+        if failed {
+            // A message has come, which is owed a real try, so the caps begin again.
+            turn.append(vec![Entry::Turn { task_id: claim.task.task_id.clone() }]).await?;
+        }
+    }
+}
+
+impl<'a> Turn<'a> {
+    async fn open(claim: &'a Claim) -> Result<Turn<'a>> {
+        let (service, acting) = (&claim.service, &claim.acting);
+        let settings = service.settings.load()?;
+        let (pin, entries, listed) = tokio::try_join!(
+            Pin::load(service, agent_id(claim)),
+            transcript::load(&service.records, agent_id(claim)),
+            call!(acting.tools.list_tools(ListToolsRequest::default())),
+        )?;
+        let structured = pin.output_schema.as_ref().map(Structured::new).transpose()?;
+        let tools = listed.tools.into_iter().map(|tool| {
+            Tool::new(tool.name, tool.description, &json::from_struct(tool.input_schema.unwrap_or_default()))
+        });
+        let endpoint = Models::new(&settings).endpoint(pin.route())?;
+        let mut turn = Turn {
+            claim,
+            tools: tools.chain(pin.output_schema.as_ref().map(structured::tool)).collect(),
+            window: pin.route().context_window.unwrap_or_else(|| compaction::usual_window(endpoint.api)),
+            endpoint,
+            structured,
+            settings: settings.subagents,
+            pin,
+            entries,
+        };
+        if turn.own().is_empty() {
+            let unanswered = transcript::unanswered(&turn.entries).into_iter();
+            let closed = unanswered.map(|(index, call)| Entry::ToolResult {
+                index,
+                tool: call.name,
+                text: CUT_OFF.into(),
+                is_error: true,
+            });
+            turn.append(closed.chain([Entry::Turn { task_id: claim.task.task_id.clone() }]).collect()).await?;
+        }
+        Ok(turn)
+    }
+
+    fn own(&self) -> &[Entry] {
+        own(self.claim, &self.entries)
+    }
+
+    /// The entries that caps count.
+    fn stint(&self) -> &[Entry] {
+        &self.entries[self.entries.iter().rposition(|entry| matches!(entry, Entry::Turn { .. })).unwrap_or(0)..]
+    }
+
+    async fn append(&mut self, entries: Vec<Entry>) -> Result<()> {
+        self.claim.service.records.append(&self.pin.child_id, self.entries.len() as i64, &entries).await?;
+        self.entries.extend(entries);
+        Ok(())
+    }
+
+    fn inbox_position(&self) -> i64 {
+        let position = |entry: &Entry| {
+            if let Entry::User { inbox_position: position @ 1.., .. } = entry { Some(*position) } else { None }
+        };
+        self.entries.iter().rev().find_map(position).unwrap_or(0)
+    }
+
+    /// Moves the inbox into the transcript and reports the usage. Returns the whole tree's.
+    async fn read_inbox(&mut self) -> Result<Usage> {
+        loop {
+            let (usage, inbox_position) = (Some(transcript::usage(self.own())), Some(self.inbox_position()));
+            let renewed = self
+                .claim
+                .renew(RenewClaimRequest { usage, inbox_position, activity: Some(String::new()), ..Default::default() })
+                .await?;
+            if renewed.inbox.is_empty() {
+                return Ok(renewed.tree_usage.unwrap_or_default());
+            }
+            self.append(
+                renewed
+                    .inbox
+                    .into_iter()
+                    .map(|item| Entry::User { text: item.text, inbox_position: item.position })
+                    .collect(),
+            )
+            .await?;
+            crash_point("subagent-after-inbox");
+        }
+    }
+
+    /// The turn's outcome, if the model has had its last word.
+    async fn conclusion(&mut self) -> Result<Option<Outcome>> {
+        let Some((_, reply)) = transcript::open_step(&self.entries) else { return Ok(None) };
+        match (reply.finish, &self.structured) {
+            (Finish::MaxTokens, _) => Ok(Some(Outcome::failed(
+                "max-tokens",
+                "max-tokens: the model's reply reached its token cap; raise the alias's max_tokens, or ask it to go on",
+            ))),
+            (Finish::Refusal, _) => {
+                Ok(Some(Outcome::failed("refusal", "refusal: the model or its provider declined to go on")))
+            }
+            (Finish::Done, None) => Ok(reply.calls().next().is_none().then(|| Outcome::succeeded(reply.text()))),
+            (Finish::Done, Some(structured)) => match structured.judge(reply, self.stint()) {
+                structured::Verdict::Over(outcome) => Ok(Some(outcome)),
+                structured::Verdict::Continue => Ok(None),
+                structured::Verdict::Remind(text) => {
+                    self.append(vec![Entry::User { text, inbox_position: 0 }]).await.map(|()| None)
+                }
+            },
+        }
+    }
+}
+
+impl Tool {
+    fn new(name: String, description: String, schema: &serde_json::Value) -> Tool {
+        Tool {
+            name,
+            description,
+            schema: serde_json::value::to_raw_value(schema).expect("a JSON value can be written"),
+        }
+    }
+}
