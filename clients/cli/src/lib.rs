@@ -1,0 +1,165 @@
+//! sidework's command line. It is a plain caller of the public API, through the client crate.
+
+mod agents;
+mod attach;
+mod print;
+mod questions;
+mod run;
+mod tasks;
+mod terminal;
+mod workflows;
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use anyhow::{Context as _, Result};
+use clap::{Args, Subcommand};
+pub use print::report;
+use sidework_client::{Client, Target, v1::*};
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Options {
+    /// The local server's folder [default: ~/.local/state/sidework]
+    #[arg(long, global = true, env = "SIDEWORK_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The session to work in [default: default]
+    #[arg(long, short, global = true, env = "SIDEWORK_SESSION", value_name = "ID")]
+    session: Option<String>,
+    /// Print the server's answer as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Options {
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(sidework_client::default_state_dir)
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command, show its output and exit with its code; Ctrl+B moves it to the background
+    Run(run::Run),
+    /// Start a command in the background and print its id
+    Start(run::Start),
+    /// List tasks, or show one
+    Tasks(tasks::List),
+    /// Print a task's output
+    Output(tasks::Output),
+    /// Wait for tasks to end, or for a pattern or a port
+    Wait(tasks::Wait),
+    /// Stop a task and all that it started
+    Stop(tasks::Stop),
+    /// Move a foreground task to the background
+    Detach { task_id: String },
+    /// Connect this terminal to a command; Ctrl+] leaves it running
+    Attach { task_id: String },
+    /// Send a signal, such as INT or HUP, to a command
+    Signal { task_id: String, signal: String },
+    /// List, show and direct subagents
+    Agents(agents::Agents),
+    /// List the questions that wait for an answer
+    Questions(questions::List),
+    /// Answer a question, with a picker if no answer is given
+    Answer(questions::Respond),
+    /// List, run, watch and resume workflows
+    Workflow(workflows::Workflow),
+    /// Print the token that TCP callers need
+    Token,
+    /// Stop the tasks and the server
+    Shutdown {
+        /// Leave the tasks running for the next server
+        #[arg(long)]
+        keep_tasks: bool,
+    },
+}
+
+/// What every command works with.
+struct Context {
+    client: Client,
+    session_id: String,
+    json: bool,
+    /// The server shares this machine, so this folder and environment mean something to it.
+    local: bool,
+}
+
+impl Context {
+    fn folder(&self, given: Option<&PathBuf>) -> Result<String> {
+        let folder = match given {
+            _ if self.local => std::path::absolute(given.map_or(".".as_ref(), PathBuf::as_path))
+                .context("cannot tell the current folder")?,
+            given => given.cloned().unwrap_or_default(),
+        };
+        folder.into_os_string().into_string().ok().context("the folder's name is not valid UTF-8")
+    }
+
+    fn start_request(&self, spec: start_task_request::Spec, timeout: Option<Duration>) -> StartTaskRequest {
+        StartTaskRequest {
+            session_id: self.session_id.clone(),
+            timeout: timeout.map(sidework_client::time::to_wire),
+            base_env: if self.local { sidework_client::local_env() } else { BTreeMap::new() },
+            spec: Some(spec),
+            ..Default::default()
+        }
+    }
+}
+
+/// `90`, `90s` or `1m 30s`.
+fn duration(text: &str) -> Result<Duration> {
+    match text.parse() {
+        Ok(seconds) => Ok(Duration::try_from_secs_f64(seconds)?),
+        Err(_) => Ok(humantime::parse_duration(text)?),
+    }
+}
+
+/// Returns the exit code.
+pub async fn run(options: Options, command: Command) -> Result<u8> {
+    let target = Target::from_env(options.state_dir());
+    if let Command::Shutdown { keep_tasks } = command {
+        return shut_down(&target, keep_tasks).await;
+    }
+    let client = Client::connect_or_start(&target, &std::env::current_exe()?).await?;
+    let local = matches!(target, Target::Local(_));
+    let context =
+        &Context { client, session_id: options.session.clone().unwrap_or_default(), json: options.json, local };
+    match command {
+        Command::Run(run) => run.execute(context).await,
+        Command::Start(start) => start.execute(context).await,
+        Command::Tasks(list) => list.execute(context).await,
+        Command::Output(output) => output.execute(context).await,
+        Command::Wait(wait) => wait.execute(context).await,
+        Command::Stop(stop) => stop.execute(context).await,
+        Command::Detach { task_id } => tasks::detach(context, task_id).await,
+        Command::Attach { task_id } => attach::attach(context, &task_id).await,
+        Command::Signal { task_id, signal } => tasks::signal(context, task_id, &signal).await,
+        Command::Agents(agents) => agents.execute(context).await,
+        Command::Questions(list) => list.execute(context).await,
+        Command::Answer(respond) => respond.execute(context).await,
+        Command::Workflow(workflow) => workflow.execute(context).await,
+        Command::Token | Command::Shutdown { .. } => {
+            let path = options.state_dir().join("token");
+            print::line(
+                std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?.trim(),
+            )
+        }
+    }
+}
+
+async fn shut_down(target: &Target, keep_tasks: bool) -> Result<u8> {
+    let client = match (Client::connect(target).await, target) {
+        (Err(_), Target::Local(_)) => return print::line("No server is running."),
+        (client, _) => client?,
+    };
+    client
+        .server()
+        .shutdown(ShutdownRequest { keep_tasks, ..Default::default() })
+        .await
+        .map_err(sidework_client::Error::from)?;
+    // Only once it has let go of its folder can another server be started there.
+    if let Target::Local(state_dir) = target {
+        for lock in ["coordinator.lock", "server.lock"] {
+            let _ = std::fs::File::open(state_dir.join(lock)).and_then(|lock| lock.lock());
+        }
+    }
+    Ok(0)
+}

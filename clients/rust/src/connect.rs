@@ -1,0 +1,139 @@
+//! Finding the server, and starting a local one on demand.
+
+use std::{
+    collections::BTreeMap,
+    fs::{DirBuilder, File},
+    io::{Read, Seek, SeekFrom},
+    os::unix::{fs::DirBuilderExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use sidework_proto::{
+    Reason, Result, fail,
+    transport::{connect_unix, tuned, unix_channel},
+};
+use tonic::transport::Endpoint;
+
+use crate::Client;
+
+const SOCKET: &str = "sidework.sock";
+const STARTUP: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// The socket in a state folder.
+    Local(PathBuf),
+    Remote {
+        address: String,
+        token: String,
+    },
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// `SIDEWORK_STATE_DIR`, or `sidework` in the user's state folder.
+pub fn default_state_dir() -> PathBuf {
+    let states = || {
+        variable("XDG_STATE_HOME")
+            .map_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/state"), PathBuf::from)
+    };
+    variable("SIDEWORK_STATE_DIR").map_or_else(|| states().join("sidework"), PathBuf::from)
+}
+
+/// This process's environment without its secrets, for `base_env`.
+pub fn local_env() -> BTreeMap<String, String> {
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    variables.filter(|(name, value)| !sidework_proto::env::is_withheld(name, value)).collect()
+}
+
+impl Target {
+    /// `SIDEWORK_ADDR` with `SIDEWORK_TOKEN` if the first is set, and else the local server.
+    pub fn from_env(state_dir: PathBuf) -> Target {
+        match variable("SIDEWORK_ADDR") {
+            Some(address) => Target::Remote { address, token: variable("SIDEWORK_TOKEN").unwrap_or_default() },
+            None => Target::Local(state_dir),
+        }
+    }
+}
+
+impl Client {
+    /// Fails at once if nothing listens there.
+    pub async fn connect(target: &Target) -> Result<Client> {
+        match target {
+            Target::Local(state_dir) => match connect_unix(&state_dir.join(SOCKET)).await {
+                Ok(_) => Ok(Client::new(unix_channel(state_dir.join(SOCKET)))),
+                Err(error) => fail!(Unavailable, "no server answers in {}: {error}", state_dir.display()),
+            },
+            Target::Remote { address, token } => {
+                let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
+                let endpoint = Endpoint::from_shared(url).map_err(|_| {
+                    Reason::InvalidArgument.error(format_args!("{address:?} is not a host:port address"))
+                })?;
+                // Pings find a server that vanished in the middle of a long wait.
+                let endpoint = tuned(endpoint)
+                    .connect_timeout(Duration::from_secs(10))
+                    .http2_keep_alive_interval(Duration::from_secs(30));
+                let channel = endpoint
+                    .connect()
+                    .await
+                    .map_err(|_| Reason::Unavailable.error(format_args!("no server answers at {address}")))?;
+                Client::new(channel).with_header("authorization", &format!("Bearer {}", token.trim()))
+            }
+        }
+    }
+
+    /// As `connect`, but where no local server runs it starts `program serve` in the background, socket only.
+    pub async fn connect_or_start(target: &Target, program: &Path) -> Result<Client> {
+        let connected = Client::connect(target).await;
+        let (Err(_), Target::Local(state_dir)) = (&connected, target) else { return connected };
+        let failed = |error: std::io::Error| {
+            Reason::Unavailable.error(format_args!("cannot start a server in {}: {error}", state_dir.display()))
+        };
+        let (mut server, mut log) = spawn_server(state_dir, program).map_err(failed)?;
+        let began = Instant::now();
+        while began.elapsed() < STARTUP {
+            // If several clients start one at once, the others' servers give up and the winner's answers.
+            let exited = server.try_wait().map_err(failed)?.is_some();
+            match Client::connect(target).await {
+                Ok(client) => return Ok(client),
+                Err(_) if exited => break,
+                Err(_) => tokio::time::sleep(Duration::from_millis(2)).await,
+            }
+        }
+        let mut said = String::new();
+        let _ = log.read_to_string(&mut said);
+        fail!(Unavailable, "the server did not start: {}", said.trim())
+    }
+}
+
+/// The server, and its log from where this run's lines begin.
+fn spawn_server(state_dir: &Path, program: &Path) -> std::io::Result<(std::process::Child, File)> {
+    DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+    let (state_dir, log_path) = (state_dir.canonicalize()?, state_dir.join("server.log"));
+    let log = File::options().append(true).create(true).open(&log_path)?;
+    if log.metadata()?.len() > 8 << 20 {
+        log.set_len(0)?;
+    }
+    let mut reader = File::open(log_path)?;
+    reader.seek(SeekFrom::End(0))?;
+    let mut command = Command::new(program);
+    command
+        .args(["serve", "--listen", "none", "--state-dir"])
+        .arg(state_dir)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(log);
+    // The server must not depend on the folder of whoever happened to start it.
+    command.current_dir(std::env::home_dir().filter(|home| home.is_dir()).unwrap_or("/".into()));
+    if let Some(config) = variable("SIDEWORK_CONFIG") {
+        command.env("SIDEWORK_CONFIG", std::path::absolute(config)?);
+    }
+    // SAFETY: setsid is a bare system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    Ok((command.spawn()?, reader))
+}
