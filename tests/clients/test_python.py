@@ -125,7 +125,7 @@ def test_errors_are_typed(client):
     client.start("true", request_id="one")
     with pytest.raises(errors.RequestConflictError), client.run("false", request_id="one") as events:
         next(events)
-    with pytest.raises(errors.BadDirectoryError):
+    with pytest.raises(errors.WorkspaceMissingError):
         in_asyncio(lambda client: client.open_session("missing"))
     assert client.call_tool("Bash", {}).is_error
 
