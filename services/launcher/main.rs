@@ -27,9 +27,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// What `timeout` and `env` use for their own failure, since lower codes belong to the command.
-const OWN_FAILURE: u8 = 125;
-
 fn main() -> ExitCode {
     // Before anything else, so that keepers inherit as little memory as can be.
     if std::env::args_os().next().is_some_and(|name| name == sidework_keeper::PROGRAM_NAME) {
@@ -57,8 +54,5 @@ fn main() -> ExitCode {
             runtime.shutdown_background();
             outcome
         });
-    ExitCode::from(outcome.unwrap_or_else(|error: anyhow::Error| {
-        sidework_cli::report(&error);
-        OWN_FAILURE
-    }))
+    ExitCode::from(outcome.unwrap_or_else(|error| sidework_cli::report(&error)))
 }

@@ -5,7 +5,7 @@ use std::{io::Write, os::fd::AsFd, path::PathBuf};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use sidework_serving::{Setup, StateDir};
-use sidework_settings::Source;
+use sidework_settings::{Settings, Source};
 
 use crate::supervise;
 
@@ -45,7 +45,11 @@ impl Serve {
     pub async fn run(self, state_dir: PathBuf) -> Result<()> {
         sidework_serving::init_logging();
         let source = Source { file: self.config.map(std::path::absolute).transpose()? };
-        let mut settings = source.load()?;
+        // A mistake made in the file since the launcher read it must not keep a service from restarting.
+        let mut settings = match std::env::var(supervise::SNAPSHOT) {
+            Ok(snapshot) if self.supervised => Settings::from_snapshot(&snapshot)?,
+            _ => source.load()?,
+        };
         settings.server.listen = self.listen.unwrap_or(settings.server.listen);
         let state = StateDir::open(&state_dir)?;
         let Some(service) = self.service else { return supervise::run(state, source, settings).await };

@@ -26,6 +26,9 @@ use crate::serve::Service;
 /// A service that dies at once is restarted no more often than this.
 const RESTART_PAUSE: Duration = Duration::from_millis(200);
 
+/// The variable in which a service gets the settings that the launcher started with.
+pub const SNAPSHOT: &str = "SIDEWORK_SNAPSHOT";
+
 struct Launcher {
     state: StateDir,
     source: Source,
@@ -109,13 +112,8 @@ impl Launcher {
     fn spawn(&self, service: Service) -> std::io::Result<Child> {
         // This names the running binary even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("sidework").args([
-            "serve",
-            service.name(),
-            "--supervised",
-            "--listen",
-            &self.settings.server.listen,
-        ]);
+        command.arg0("sidework").args(["serve", service.name(), "--supervised"]);
+        command.env(SNAPSHOT, self.settings.snapshot()).env_remove("SIDEWORK_LISTEN");
         command.arg("--state-dir").arg(self.state.path());
         if let Some(file) = &self.source.file {
             command.arg("--config").arg(file);

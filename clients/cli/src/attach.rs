@@ -10,9 +10,6 @@ use crate::{Context, print, run::write_chunk, terminal};
 const CTRL_BRACKET: u8 = 0x1d;
 /// How much earlier output a command without a terminal shows first.
 const LOOK_BACK: i64 = 4096;
-/// Leaves the alternate screen, and turns off what a full-screen program may have turned on.
-const RESET: &[u8] =
-    b"\x1b[?1049l\x1b[?25h\x1b[?1l\x1b[?2004l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[m\x1b[999B\r\n";
 
 pub async fn attach(context: &Context, task_id: &str) -> Result<u8> {
     let (client, task_id) = (&context.client, task_id.to_owned());
@@ -37,7 +34,9 @@ pub async fn attach(context: &Context, task_id: &str) -> Result<u8> {
         offset = screen.next_offset;
     }
     let typing = async {
-        if !(process.accepts_input && feed(context, &task).await) {
+        let left =
+            if process.accepts_input { feed(context, &task).await } else { terminal::await_key(CTRL_BRACKET).await };
+        if !left {
             std::future::pending().await
         }
     };
@@ -45,7 +44,7 @@ pub async fn attach(context: &Context, task_id: &str) -> Result<u8> {
         ended = follow(context, &task_id, offset) => Some(ended?),
         () = typing => None,
     };
-    print::note(ended.as_ref().map_or_else(|| format!("{task_id} is still running."), print::summary));
+    print::note(ended.as_ref().map_or_else(|| format!("\n{task_id} is still running."), print::summary));
     Ok(ended.as_ref().map_or(0, print::exit_code))
 }
 
@@ -69,6 +68,7 @@ pub async fn follow(context: &Context, task_id: &str, offset: i64) -> Result<Tas
 pub async fn feed(context: &Context, task: &Task) -> bool {
     let (client, task_id) = (&context.client, &task.task_id);
     let raw = task.process().is_some_and(|process| process.terminal).then(terminal::Modes::raw).flatten();
+    let lines = raw.is_none().then(|| terminal::Modes::lines_until(CTRL_BRACKET)).flatten();
     let resize = async {
         let Some(mut resized) = raw.as_ref().and_then(|_| signal(SignalKind::window_change()).ok()) else {
             return std::future::pending().await;
@@ -90,12 +90,12 @@ pub async fn feed(context: &Context, task: &Task) -> bool {
         loop {
             let typed = input.recv().await;
             let (close, mut data) = (typed.is_none(), typed.unwrap_or_default());
-            let leave = data.iter().position(|key| raw.is_some() && *key == CTRL_BRACKET);
+            let leave = data.iter().position(|key| (raw.is_some() || lines.is_some()) && *key == CTRL_BRACKET);
             data.truncate(leave.unwrap_or(usize::MAX));
             let request =
                 WriteInputRequest { task_id: task_id.clone(), data: data.into(), close, ..Default::default() };
             match client.tasks().write_input(request).await.map_err(sidework_client::Error::from) {
-                _ if leave.is_some() => return print::raw(RESET, OutputStream::Stdout).is_ok(),
+                _ if leave.is_some() => return true,
                 // Sending it again could type it twice.
                 Err(error) if error.is_transient() => {
                     print::note("[sidework: the server restarted, and some input may have been lost]\r")

@@ -2,6 +2,7 @@
 
 mod agents;
 mod attach;
+mod interruptions;
 mod print;
 mod questions;
 mod run;
@@ -38,6 +39,21 @@ impl Options {
 
 #[derive(Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    Call(Box<Call>),
+    /// Print the token that TCP callers need
+    Token,
+    /// Stop the tasks and the server
+    Shutdown {
+        /// Leave the tasks running for the next server
+        #[arg(long)]
+        keep_tasks: bool,
+    },
+}
+
+/// The commands that start a local server if none runs.
+#[derive(Subcommand)]
+pub enum Call {
     /// Run a command, show its output and exit with its code; Ctrl+B moves it to the background
     Run(run::Run),
     /// Start a command in the background and print its id
@@ -64,14 +80,6 @@ pub enum Command {
     Answer(questions::Respond),
     /// List, run, watch and resume workflows
     Workflow(workflows::Workflow),
-    /// Print the token that TCP callers need
-    Token,
-    /// Stop the tasks and the server
-    Shutdown {
-        /// Leave the tasks running for the next server
-        #[arg(long)]
-        keep_tasks: bool,
-    },
 }
 
 /// What every command works with.
@@ -91,6 +99,19 @@ impl Context {
             given => given.cloned().unwrap_or_default(),
         };
         folder.into_os_string().into_string().ok().context("the folder's name is not valid UTF-8")
+    }
+
+    /// People pass an agent's id where a task's is meant, so that stands for its latest turn.
+    async fn task_id(&self, given: String) -> String {
+        let client = &self.client;
+        if !given.starts_with("agent-") {
+            return given;
+        }
+        let found = sidework_client::call!(
+            client.agents.get_agent(GetAgentRequest { agent_id: given.clone(), ..Default::default() })
+        )
+        .await;
+        found.ok().and_then(|found| found.agent).map_or(given, |agent| agent.task_id)
     }
 
     fn start_request(&self, spec: start_task_request::Spec, timeout: Option<Duration>) -> StartTaskRequest {
@@ -115,32 +136,39 @@ fn duration(text: &str) -> Result<Duration> {
 /// Returns the exit code.
 pub async fn run(options: Options, command: Command) -> Result<u8> {
     let target = Target::from_env(options.state_dir());
-    if let Command::Shutdown { keep_tasks } = command {
-        return shut_down(&target, keep_tasks).await;
-    }
-    let client = Client::connect_or_start(&target, &std::env::current_exe()?).await?;
-    let local = matches!(target, Target::Local(_));
-    let context =
-        &Context { client, session_id: options.session.clone().unwrap_or_default(), json: options.json, local };
     match command {
-        Command::Run(run) => run.execute(context).await,
-        Command::Start(start) => start.execute(context).await,
-        Command::Tasks(list) => list.execute(context).await,
-        Command::Output(output) => output.execute(context).await,
-        Command::Wait(wait) => wait.execute(context).await,
-        Command::Stop(stop) => stop.execute(context).await,
-        Command::Detach { task_id } => tasks::detach(context, task_id).await,
-        Command::Attach { task_id } => attach::attach(context, &task_id).await,
-        Command::Signal { task_id, signal } => tasks::signal(context, task_id, &signal).await,
-        Command::Agents(agents) => agents.execute(context).await,
-        Command::Questions(list) => list.execute(context).await,
-        Command::Answer(respond) => respond.execute(context).await,
-        Command::Workflow(workflow) => workflow.execute(context).await,
-        Command::Token | Command::Shutdown { .. } => {
+        Command::Shutdown { keep_tasks } => shut_down(&target, keep_tasks).await,
+        Command::Token => {
             let path = options.state_dir().join("token");
+            let token = std::fs::read_to_string(&path);
             print::line(
-                std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?.trim(),
+                token.with_context(|| format!("cannot read {}, which `sidework serve` makes", path.display()))?.trim(),
             )
+        }
+        Command::Call(call) => call.execute(options, target).await,
+    }
+}
+
+impl Call {
+    async fn execute(self, options: Options, target: Target) -> Result<u8> {
+        let client = Client::connect_or_start(&target, &std::env::current_exe()?).await?;
+        let local = matches!(target, Target::Local(_));
+        let context =
+            &Context { client, session_id: options.session.clone().unwrap_or_default(), json: options.json, local };
+        match self {
+            Call::Run(run) => run.execute(context).await,
+            Call::Start(start) => start.execute(context).await,
+            Call::Tasks(list) => list.execute(context).await,
+            Call::Output(output) => output.execute(context).await,
+            Call::Wait(wait) => wait.execute(context).await,
+            Call::Stop(stop) => stop.execute(context).await,
+            Call::Detach { task_id } => tasks::detach(context, context.task_id(task_id).await).await,
+            Call::Attach { task_id } => attach::attach(context, &task_id).await,
+            Call::Signal { task_id, signal } => tasks::signal(context, task_id, &signal).await,
+            Call::Agents(agents) => agents.execute(context).await,
+            Call::Questions(list) => list.execute(context).await,
+            Call::Answer(respond) => respond.execute(context).await,
+            Call::Workflow(workflow) => workflow.execute(context).await,
         }
     }
 }

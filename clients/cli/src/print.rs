@@ -10,11 +10,14 @@ use sidework_output::{one_line, prefix};
 
 use crate::Context;
 
-/// A reader that has seen enough, like `head`, is no error.
-pub fn report(error: &anyhow::Error) {
-    if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
-        note(format_args!("sidework: {}", text(&format!("{error:#}"))));
+/// Says what went wrong and returns the exit code: `timeout`'s and `env`'s 125, since lower ones are the command's.
+pub fn report(error: &anyhow::Error) -> u8 {
+    // A reader that has seen enough, like `head`, gets the silence and the code of SIGPIPE.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return 141;
     }
+    note(format_args!("sidework: {}", text(&format!("{error:#}"))));
+    125
 }
 
 pub fn line(text: impl std::fmt::Display) -> Result<u8> {

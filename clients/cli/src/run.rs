@@ -1,6 +1,6 @@
 //! `run` and `start`, and staying in front of a task of any kind.
 
-use std::{path::PathBuf, time::Duration};
+use std::{io::IsTerminal, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
@@ -9,9 +9,8 @@ use sidework_client::{
     call, time,
     v1::{start_task_request::Spec, *},
 };
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{Context, attach, duration, print, terminal};
+use crate::{Context, attach, duration, interruptions::Interruptions, print, terminal};
 
 const CTRL_B: u8 = 2;
 
@@ -71,6 +70,9 @@ impl Start {
         };
         let command = match &self.command[..] {
             [line] => line.clone(),
+            [line, option, ..] if line.contains(' ') && option.starts_with('-') => {
+                bail!("put options such as {option} before the command")
+            }
             words => shlex::try_join(words.iter().map(String::as_str))?,
         };
         let spec = ProcessSpec {
@@ -81,6 +83,7 @@ impl Start {
             open_stdin: self.stdin,
             terminal: self.terminal.then(|| terminal::size().unwrap_or_default()),
             separate_stderr: self.separate_stderr,
+            umask: context.local.then(own_umask),
             limits: Some(ProcessLimits {
                 memory_bytes: self.memory.map_or(0, |size| size.as_u64() as i64),
                 processes: self.processes.unwrap_or(0),
@@ -107,11 +110,32 @@ impl Run {
     }
 }
 
+/// It can be read only by setting it.
+fn own_umask() -> i32 {
+    let mask = nix::sys::stat::umask(nix::sys::stat::Mode::empty());
+    nix::sys::stat::umask(mask);
+    mask.bits() as i32
+}
+
 /// Shows a task's output until it ends or is detached. Ctrl-C stops it, and a second one forces it.
 pub async fn in_front(context: &Context, request: StartTaskRequest) -> Result<u8> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let interruptions = Interruptions::listen()?;
+    let code = tokio::select! {
+        code = attend(context, request, &interruptions) => code,
+        // With the server away there is nothing to stop, and the person must still get their prompt back.
+        () = interruptions.reach(3) => Err(anyhow::anyhow!("gave up waiting; the task may still be running")),
+    };
+    interruptions.pass_on();
+    code
+}
+
+async fn attend(context: &Context, request: StartTaskRequest, interruptions: &Interruptions) -> Result<u8> {
     let mut events = Box::pin(context.client.run(request));
-    let task = events.try_next().await?.and_then(|first| first.task).unwrap_or_default();
+    let first = tokio::select! {
+        first = events.try_next() => first?,
+        () = async { interruptions.reach(1).await; tokio::time::sleep(Duration::from_secs(1)).await } => bail!("interrupted before the server answered"),
+    };
+    let task = first.and_then(|first| first.task).unwrap_or_default();
     let stop = |reason: &str, grace| {
         let request = StopTaskRequest {
             task_id: task.task_id.clone(),
@@ -123,20 +147,22 @@ pub async fn in_front(context: &Context, request: StartTaskRequest) -> Result<u8
         let client = &context.client;
         call!(client.tasks.stop_task(request))
     };
+    let mut skipped = 0;
     let show = async {
         while let Some(event) = events.try_next().await? {
             if event.output.is_some() {
                 return Ok(event);
             }
             if !context.json {
+                skipped += event.skipped_bytes;
                 write_chunk(&event.data, event.skipped_bytes, event.stream()).await?;
             }
         }
         bail!("the server ended the stream early")
     };
     let relay_signals = async {
-        for grace in std::iter::once(None).chain(std::iter::repeat(Some(Default::default()))) {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        for (count, grace) in [(1, None), (2, Some(Default::default()))] {
+            interruptions.reach(count).await;
             tokio::spawn(stop("interrupted from the command line", grace));
         }
     };
@@ -144,7 +170,9 @@ pub async fn in_front(context: &Context, request: StartTaskRequest) -> Result<u8
         let detach = if task.process().is_some_and(|process| process.accepts_input) {
             attach::feed(context, &task).await
         } else {
-            await_ctrl_b().await
+            // A quick command must not swallow what is being typed for the shell.
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            terminal::await_key(CTRL_B).await
         };
         if detach {
             let client = &context.client;
@@ -161,6 +189,9 @@ pub async fn in_front(context: &Context, request: StartTaskRequest) -> Result<u8
         _ = futures::future::join(relay_signals, listen) => bail!("stopped listening"),
     };
     match last {
+        Ok(_) if skipped > 0 && !std::io::stdout().is_terminal() => {
+            bail!("the output is incomplete, because it was read too slowly to stay within output.max_per_task")
+        }
         Ok(last) => conclude(context, last),
         // As in a pipeline, a command whose reader has gone is stopped.
         Err(error) if error.is::<std::io::Error>() => {
@@ -177,19 +208,6 @@ pub async fn write_chunk(data: &[u8], skipped_bytes: i64, stream: OutputStream) 
     }
     let data = data.to_vec();
     Ok(tokio::task::spawn_blocking(move || print::raw(&data, stream)).await??)
-}
-
-async fn await_ctrl_b() -> bool {
-    // A quick command must not swallow what is being typed for the shell.
-    tokio::time::sleep(Duration::from_millis(200)).await;
-    let Some(_modes) = terminal::Modes::keys() else { return false };
-    let mut keys = terminal::input();
-    while let Some(typed) = keys.recv().await {
-        if typed.contains(&CTRL_B) {
-            return true;
-        }
-    }
-    false
 }
 
 fn conclude(context: &Context, last: RunTaskResponse) -> Result<u8> {
@@ -209,7 +227,7 @@ fn conclude(context: &Context, last: RunTaskResponse) -> Result<u8> {
     }
     match (task.status(), task.process().map_or(0, |process| process.leftover_processes)) {
         (TaskStatus::Running, _) => {
-            print::note(format_args!("\n{id} goes on in the background. Follow it with: sidework output -f {id}"))
+            print::note(format_args!("\n{id} goes on in the background. Follow it with:\n  sidework output -f {id}"))
         }
         (_, count @ 1..) => {
             print::note(format_args!("It left {count} process(es) running. End them with: sidework stop {id}"))

@@ -141,7 +141,7 @@ pub struct Output {
 
 impl Output {
     pub(crate) async fn execute(self, context: &Context) -> Result<u8> {
-        let (client, task_id, mut offset) = (&context.client, self.task_id, self.offset);
+        let (client, task_id, mut offset) = (&context.client, context.task_id(self.task_id).await, self.offset);
         if self.follow {
             return attach::follow(context, &task_id, offset).await.map(|_| 0);
         }
@@ -198,7 +198,7 @@ impl Wait {
         let probing = self.pattern.is_some() || self.port.is_some();
         let request = WaitForRequest {
             session_id: context.session_id.clone(),
-            task_ids: self.task_ids,
+            task_ids: futures::future::join_all(self.task_ids.into_iter().map(|given| context.task_id(given))).await,
             all: !self.any,
             timeout: self.timeout.map(time::to_wire),
             pattern: self.pattern.unwrap_or_default(),
@@ -240,17 +240,19 @@ pub struct Stop {
 impl Stop {
     pub(crate) async fn execute(self, context: &Context) -> Result<u8> {
         let (client, grace) = (&context.client, self.grace.map(time::to_wire));
-        let stop = |task_id| {
+        let stop = async |given| {
+            let task_id = context.task_id(given).await;
             call!(client.tasks.stop_task(StopTaskRequest {
                 task_id,
                 reason: self.reason.clone().unwrap_or_default(),
                 grace,
                 ..Default::default()
             }))
+            .await
         };
         let mut code = 0;
         for stopped in futures::future::join_all(self.task_ids.iter().cloned().map(stop)).await {
-            let stopped = stopped?;
+            let Ok(stopped) = stopped.map_err(|error| code = print::report(&error.into())) else { continue };
             let task = stopped.task.clone().unwrap_or_default();
             context.show(&stopped, |_| print::summary(&task))?;
             if task.stopping {
@@ -258,8 +260,8 @@ impl Stop {
                     "It has not gone yet; `sidework tasks {}` shows what survives.",
                     task.task_id
                 ));
-                code = 1;
             }
+            code = code.max((task.stopping || task.status() == TaskStatus::Lost).into());
         }
         Ok(code)
     }

@@ -3,11 +3,17 @@
 use std::io::{IsTerminal, Read, stdin, stdout};
 
 use nix::{
-    sys::termios::{self, LocalFlags, SetArg, Termios},
+    sys::termios::{self, LocalFlags, SetArg, SpecialCharacterIndices, Termios},
     unistd::{getpgrp, tcgetpgrp},
 };
 use sidework_client::v1::TerminalSize;
-use tokio::sync::mpsc;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
+
+/// Leaves the alternate screen, or else the cursor where it is; then shows it, and turns off mouse and paste modes.
+const RESET: &[u8] = b"\x1b7\x1b[?1049l\x1b[?25h\x1b[?1l\x1b[?2004l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[m";
 
 nix::ioctl_read_bad!(window_size, nix::libc::TIOCGWINSZ, nix::pty::Winsize);
 
@@ -25,30 +31,53 @@ pub fn is_attended() -> bool {
 }
 
 /// Puts the terminal's modes back when it is dropped.
-pub struct Modes(Termios);
+pub struct Modes {
+    before: Termios,
+    farewell: &'static [u8],
+}
 
 impl Modes {
-    /// Every key goes through untouched, Ctrl-C too.
+    /// Every key goes through untouched, Ctrl-C too, and whatever a full-screen program turns on is turned off after.
     pub fn raw() -> Option<Modes> {
-        Modes::change(termios::cfmakeraw)
+        Modes::change(RESET, termios::cfmakeraw)
     }
 
-    /// Keys come one at a time and unseen, and Ctrl-C still signals.
-    pub fn keys() -> Option<Modes> {
-        Modes::change(|modes| modes.local_flags.remove(LocalFlags::ICANON | LocalFlags::ECHO))
+    /// Lines are edited as usual, but `key` ends one as Enter does.
+    pub fn lines_until(key: u8) -> Option<Modes> {
+        Modes::change(b"", |modes| modes.control_chars[SpecialCharacterIndices::VEOL as usize] = key)
     }
 
-    fn change(change: impl FnOnce(&mut Termios)) -> Option<Modes> {
+    fn change(farewell: &'static [u8], change: impl FnOnce(&mut Termios)) -> Option<Modes> {
         let before = termios::tcgetattr(stdin()).ok().filter(|_| is_attended())?;
         let mut modes = before.clone();
         change(&mut modes);
-        termios::tcsetattr(stdin(), SetArg::TCSANOW, &modes).ok().map(|()| Modes(before))
+        termios::tcsetattr(stdin(), SetArg::TCSANOW, &modes).ok().map(|()| Modes { before, farewell })
     }
 }
 
 impl Drop for Modes {
     fn drop(&mut self) {
-        let _ = termios::tcsetattr(stdin(), SetArg::TCSANOW, &self.0);
+        let _ = nix::unistd::write(stdout(), self.farewell);
+        let _ = termios::tcsetattr(stdin(), SetArg::TCSANOW, &self.before);
+    }
+}
+
+/// True once the person presses `key`, and false at once if nobody is there. Ctrl-C still signals.
+pub async fn await_key(key: u8) -> bool {
+    let listen = || Modes::change(b"", |modes| modes.local_flags.remove(LocalFlags::ICANON | LocalFlags::ECHO));
+    let (Some(_modes), Ok(mut resumed)) = (listen(), signal(SignalKind::from_raw(nix::libc::SIGCONT))) else {
+        return false;
+    };
+    let mut keys = input();
+    loop {
+        tokio::select! {
+            typed = keys.recv() => match typed {
+                Some(typed) if !typed.contains(&key) => {}
+                typed => return typed.is_some(),
+            },
+            // The shell put its own modes back while this process was suspended.
+            _ = resumed.recv() => std::mem::forget(listen()),
+        }
     }
 }
 

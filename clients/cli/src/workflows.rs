@@ -1,10 +1,10 @@
 //! `workflow` and its subcommands.
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 use clap::{Args, Subcommand};
 use futures::TryStreamExt;
 use sidework_client::{
-    Client, call, json,
+    Client, call,
     v1::{start_task_request::Spec, *},
 };
 use sidework_output::{one_line, prefix};
@@ -84,22 +84,15 @@ impl Workflow {
 
 impl Launch {
     async fn execute(self, context: &Context, source: String, resume_from_run_id: String) -> Result<u8> {
-        let args = self
-            .args
-            .map(|args| serde_json::from_str(&args))
-            .transpose()
-            .context("--args is not JSON; a string needs its quotes, as in '\"text\"'")?;
-        if args.as_ref().is_some_and(|args| json::depth(args) > json::MAX_DEPTH) {
-            bail!("--args nests more than {} levels deep", json::MAX_DEPTH);
-        }
         let (script_path, name) = if source.contains('/') || source.ends_with("js") && source.contains('.') {
             (source, String::new())
         } else {
             (String::new(), source)
         };
-        let (args, token_budget, cwd) = (args.map(json::to_value), self.budget.unwrap_or(0), context.folder(None)?);
+        let (args_json, token_budget, cwd) =
+            (self.args.unwrap_or_default(), self.budget.unwrap_or(0), context.folder(None)?);
         let spec =
-            WorkflowSpec { script_path, name, args, resume_from_run_id, token_budget, cwd, ..Default::default() };
+            WorkflowSpec { script_path, name, args_json, resume_from_run_id, token_budget, cwd, ..Default::default() };
         let mut interrupt = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
         let started = context.client.start(context.start_request(Spec::Workflow(spec), None)).await?;
         let run = started.task.as_ref().and_then(Task::workflow).cloned().unwrap_or_default();

@@ -95,18 +95,22 @@ impl Client {
             Reason::Unavailable.error(format_args!("cannot start a server in {}: {error}", state_dir.display()))
         };
         let (mut server, mut log) = spawn_server(state_dir, program).map_err(failed)?;
-        let began = Instant::now();
+        let (began, mut said) = (Instant::now(), String::new());
         while began.elapsed() < STARTUP {
-            // If several clients start one at once, the others' servers give up and the winner's answers.
             let exited = server.try_wait().map_err(failed)?.is_some();
+            let _ = log.read_to_string(&mut said);
             match Client::connect(target).await {
                 Ok(client) => return Ok(client),
-                Err(_) if exited => break,
+                // If several clients start one at once, the others' servers give up and the winner's answers.
+                Err(_)
+                    if exited
+                        && said.lines().any(|line| line.starts_with("sidework:") && !line.contains("already uses")) =>
+                {
+                    break;
+                }
                 Err(_) => tokio::time::sleep(Duration::from_millis(2)).await,
             }
         }
-        let mut said = String::new();
-        let _ = log.read_to_string(&mut said);
         fail!(Unavailable, "the server did not start: {}", said.trim())
     }
 }

@@ -135,7 +135,15 @@ impl Caller {
     /// A task that the caller may not see is not there.
     pub fn task_in(&self, ledger: &mut Ledger, task_id: &str) -> Result<TaskRow> {
         id::check("task_id", task_id)?;
-        ledger.find_task(task_id)?.filter(|row| self.sees(row)).ok_or_else(|| task_row::not_found(task_id))
+        if let Some(row) = ledger.find_task(task_id)?.filter(|row| self.sees(row)) {
+            return Ok(row);
+        }
+        match self.agent_in(ledger, task_id) {
+            Ok(row) => {
+                fail!(TaskNotFound, "{task_id} is an agent, not a task; its latest turn is {}", row.agent.task_id)
+            }
+            Err(_) => Err(task_row::not_found(task_id)),
+        }
     }
 
     pub async fn task(&self, task_id: String) -> Result<TaskRow> {

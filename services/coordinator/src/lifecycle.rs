@@ -154,13 +154,13 @@ impl Life {
             return;
         }
         if let Phase::Draining(ending) = &mut self.phase {
-            ending.cause.quiet |= cause.quiet;
+            ending.cause.quiet |= cause.waives_any_ending();
         }
         match &mut self.stop {
             // The first cause stands, and a repeat can only hurry it.
             Some(stop) => {
                 stop.force_at = stop.force_at.min(force_at);
-                stop.cause.quiet |= cause.quiet;
+                stop.cause.quiet |= cause.waives_any_ending();
             }
             None => self.stop = Some(Stop { cause, at: now, force_at }),
         }
@@ -172,7 +172,7 @@ impl Life {
             Phase::Running if report == Report::Stopped && leftovers => {}
             Phase::Running => {
                 let stop = self.stop.as_ref().map(|stop| stop.cause.clone()).unwrap_or_default();
-                let unprompted = |reason| Cause { by: Actor::Nobody, reason, quiet: stop.quiet };
+                let unprompted = |reason| Cause { by: Actor::Nobody, reason, quiet: stop.waives_any_ending() };
                 let (status, cause) = match report {
                     Report::Succeeded => (Status::Completed, unprompted(String::new())),
                     Report::Failed(reason) => (Status::Failed, unprompted(reason)),
@@ -254,6 +254,14 @@ impl Life {
     /// Turns true at most once and stays so: that is the moment to put the ending in the owner's inbox.
     pub fn owes_notification(&self) -> bool {
         self.is_background() && self.ending().is_some_and(|ending| !ending.cause.quiet)
+    }
+}
+
+impl Cause {
+    /// An owner that stops a task is told the ending in its reply. One that has gone still needs to hear
+    /// of any ending that its leaving did not cause.
+    fn waives_any_ending(&self) -> bool {
+        self.quiet && !self.by.cuts_short()
     }
 }
 

@@ -42,7 +42,7 @@ async fn fire(coordinator: &Arc<Coordinator>) -> Result<Option<Millis>> {
     let handlers: [(&str, Handler); 3] = [
         ("tasks", tick_task),
         ("agents", |ledger, id| ledger.release_if_due(&id).map(|()| None)),
-        ("sessions", |ledger, id| ledger.check_idleness(id).map(|()| None)),
+        ("sessions", |ledger, id| ledger.tick_session(id).map(|()| None)),
     ];
     for (table, handler) in handlers {
         let due = coordinator.transact(move |ledger| ledger.due(table)).await?;

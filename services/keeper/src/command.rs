@@ -190,6 +190,7 @@ impl Command<'_> {
                     if pid == self.shell && !std::mem::replace(&mut self.shell_reaped, true) {
                         let exit = Exit { status: Some(status), ..Exit::default() };
                         self.exit = Some((exit, Instant::now()));
+                        self.streams.shell_exited();
                     }
                 }
             }
@@ -220,7 +221,7 @@ impl Command<'_> {
             .find(|cgroup| has_struck(cgroup))
             .map(|cgroup| cgroup.limit.clone())
             .unwrap_or_default();
-        exit.at = sidework_proto::time::now();
+        (exit.at, exit.asked_to_stop) = (sidework_proto::time::now(), self.terminated || self.kill_at.is_some());
         self.log.record.ending = Some(Ending::Exit(exit));
         self.report_at = Some(exited);
     }
@@ -240,7 +241,9 @@ impl Command<'_> {
         if self.watched.take_if(|length| self.log.total() > *length).is_some() {
             self.keeper.link.send(Report::Grown(self.log.total()));
         }
-        if self.log.stored().abs_diff(self.reported_stored) >= self.report_step {
+        // At each doubling, so that many middling logs cannot hide from the runner's total.
+        let step = self.reported_stored.max(4096).min(self.report_step);
+        if self.report_at.is_none() && self.log.stored().abs_diff(self.reported_stored) >= step {
             self.reported_stored = self.log.stored();
             self.keeper.link.send(Report::Stored(self.reported_stored));
         }

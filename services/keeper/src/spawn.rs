@@ -27,6 +27,7 @@ enum Step {
 struct Plan<'a> {
     ends: &'a ChildEnds,
     terminal: bool,
+    umask: Option<u32>,
     cgroups: Vec<File>,
     cwd: CString,
     candidates: Vec<CString>,
@@ -45,6 +46,7 @@ pub fn spawn(order: &Spawn, ends: &ChildEnds) -> Result<i32> {
     let mut plan = Plan {
         ends,
         terminal: order.terminal.is_some(),
+        umask: order.umask,
         cgroups: cgroups.map_err(|error| explain(order, Step::Cgroup, &error))?,
         cwd: c_strings([order.cwd.as_bytes()].into_iter())?.remove(0),
         candidates: c_strings(candidates(order).iter().map(Vec::as_slice))?,
@@ -118,6 +120,9 @@ fn become_command(plan: &Plan) -> Result<(), (Step, Errno)> {
             check(Step::Streams, libc::ioctl(0, libc::TIOCSCTTY, 0) as isize)?;
         }
         check(Step::Folder, libc::chdir(plan.cwd.as_ptr()) as isize)?;
+        if let Some(mask) = plan.umask {
+            libc::umask(mask);
+        }
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
         let mut cause = Errno::ENOENT;
         for candidate in &plan.candidates {

@@ -28,6 +28,10 @@ pub struct Streams {
     input: Option<OwnedFd>,
     pending: Option<Input>,
     terminal: bool,
+    /// Keeps a terminal alive while the command has it closed: it may still open `/dev/tty` to prompt.
+    child_side: Option<OwnedFd>,
+    /// The last input did not end its line.
+    mid_line: bool,
     grown: bool,
     buffer: Vec<u8>,
 }
@@ -45,7 +49,8 @@ impl Streams {
             modes.input_flags |= termios::InputFlags::IUTF8;
             termios::tcsetattr(&slave, termios::SetArg::TCSANOW, &modes)?;
             streams.outputs[0] = Some(master.as_fd().try_clone_to_owned()?);
-            (streams.input, streams.terminal) = (Some(master.into()), true);
+            (streams.input, streams.terminal, streams.child_side) =
+                (Some(master.into()), true, Some(slave.try_clone()?));
             return Ok((streams, [Some(slave.try_clone()?), Some(slave.try_clone()?), Some(slave)]));
         }
         let own = |end: OwnedFd| fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(|_| Some(end));
@@ -66,6 +71,10 @@ impl Streams {
 
     pub fn output(&self, stream: usize) -> Option<BorrowedFd<'_>> {
         self.outputs[stream].as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn shell_exited(&mut self) {
+        self.child_side = None;
     }
 
     pub fn outputs_closed(&self) -> bool {
@@ -119,8 +128,10 @@ impl Streams {
 
     /// Input left waiting by a runner that has died goes first.
     pub fn queue_input(&mut self, mut input: Input) {
+        self.mid_line = input.data.last().map_or(self.mid_line, |last| !matches!(*last, b'\n' | b'\r' | CTRL_D));
         if self.terminal && std::mem::take(&mut input.close) {
-            input.data.push(CTRL_D);
+            // In mid-line the first only hands over the line.
+            input.data.extend(std::iter::repeat_n(CTRL_D, 1 + usize::from(std::mem::take(&mut self.mid_line))));
         }
         let pending = self.pending.get_or_insert_default();
         pending.data.append(&mut input.data);

@@ -15,7 +15,7 @@ use sidework_proto::{
     v1::StopRequest,
 };
 use sidework_serving::{Backoff, crash_point};
-use sidework_taskdir::{LOG, VERSION, read_record, refusal, rewrite_record};
+use sidework_taskdir::{KEEPERS, LOG, VERSION, Writer, read_record, refusal, rewrite_record};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -72,7 +72,7 @@ impl Driver {
                     }
                 }
             }
-            stored = Box::new(read_record(&self.folder()));
+            *stored = read_record(&self.folder());
         };
         self.commands.live.lock().remove(&self.task_id);
         self.commands.budget.finished(self.command.state.borrow().stored, record.stored_bytes);
@@ -148,8 +148,8 @@ impl Driver {
         if !record.finished {
             let mut cause = "its runner's machine or container was restarted";
             if same_boot {
-                cause = "its keeper was killed, so its processes were ended and its outcome is unknown";
-                sweep(&record).await;
+                cause = "its keeper was killed, so its outcome is unknown; those of its processes that could be found were ended";
+                sweep(&record, &self.folder().join(LOG)).await;
             }
             cgroup::remove(&record.cgroups);
             self.commands.keepers.remove_socket(&keeper);
@@ -165,8 +165,21 @@ impl Driver {
     fn settle(&self, ending: Ending) -> Step {
         let task_id = self.task_id.clone();
         let record = Record { version: VERSION, task_id, ending: Some(ending), finished: true, ..Record::default() };
-        let _ = std::fs::create_dir_all(self.folder()).and_then(|()| rewrite_record(&self.folder(), &record));
-        Step::Done(record.into())
+        let aside = self.commands.tasks.with_file_name(KEEPERS).join(&self.task_id);
+        let claimed =
+            Writer::prepare(aside.clone()).and_then(|mut draft| draft.claim(self.folder(), record.clone(), 0));
+        let _ = std::fs::remove_dir_all(aside);
+        match claimed {
+            Ok(true) | Err(_) => Step::Done(record.into()),
+            // A keeper of the last runner has just got there first, unless what is there is unreadable.
+            Ok(false) => {
+                if read_record(&self.folder()).is_ok() {
+                    return Step::Again;
+                }
+                let _ = rewrite_record(&self.folder(), &record);
+                Step::Done(record.into())
+            }
+        }
     }
 
     /// Returns the final record, or `None` if the connection ended first.

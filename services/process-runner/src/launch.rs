@@ -93,6 +93,7 @@ impl Launcher {
             report_step: self.report_step,
             cgroups: cgroup::create(&self.cgroup_root, task_id, &spec.limits.unwrap_or_default())?,
             lazy_report: launch.lazy_report,
+            umask: spec.umask.map(|mask| mask as u32 & 0o777),
         })
     }
 }

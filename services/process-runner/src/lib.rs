@@ -40,10 +40,11 @@ pub async fn run(setup: Setup) -> anyhow::Result<()> {
         std::fs::create_dir_all(setup.state.join(folder)).context("cannot write in the state folder")?;
     }
     let file_limit = sidework_serving::raise_file_limit()?;
-    let own_folder = std::env::current_dir().context("the runner's own folder is gone")?;
+    // Unlike `current_dir`, this still answers if the folder has been deleted, and only starts that need it fail.
+    let own_folder = std::fs::read_link("/proc/self/cwd").context("sidework needs Linux with /proc mounted")?;
     let hello = Hello {
         runner_id: setup.state.lasting("runner-id", || sidework_proto::id::draw("runner"))?,
-        boot_id: sidework_proctree::boot_id().context("sidework needs Linux with /proc mounted")?,
+        boot_id: sidework_proctree::boot_id()?,
         workspace: own_folder.to_string_lossy().into(),
     };
     let capacity = (setup.settings.runner.capacity.0 as u64).min(file_limit.1.saturating_sub(SPARE_FILES));

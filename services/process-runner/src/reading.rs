@@ -127,7 +127,12 @@ pub fn render(mut log: Reader) -> Result<Screen> {
         size: Some(TerminalSize { rows: size.rows as i32, columns: size.columns as i32 }),
         cursor_row: row.into(),
         cursor_column: column.into(),
-        redraw: screen.state_formatted().into(),
+        redraw: [
+            if screen.alternate_screen() { &b"\x1b[?1049h"[..] } else { b"" },
+            screen.state_formatted().as_bytes(),
+        ]
+        .concat()
+        .into(),
         next_offset: offset as i64,
     })
 }

@@ -8,12 +8,17 @@ use sidework_proto::keeper::Record;
 use sidework_serving::Backoff;
 
 /// Returns once none of it is left, so a task with a process that cannot be killed stays running.
-pub async fn sweep(record: &Record) {
+pub async fn sweep(record: &Record, log: &Path) {
+    // The shell still held its pid when the keeper last wrote, so whatever was then in that session is the command's.
+    let quiet_for = log.metadata().and_then(|log| log.modified()).ok().and_then(|at| at.elapsed().ok());
+    let vouched_until = quiet_for
+        .filter(|_| record.ending.is_none())
+        .map_or(0, |quiet_for| sidework_proctree::ticks_ago(quiet_for) + 1);
     let mut backoff = Backoff::default();
     loop {
         let record = record.clone();
         let round = tokio::task::spawn_blocking(move || {
-            let strays = strays(&record);
+            let strays = strays(&record, vouched_until);
             strays.iter().for_each(|process| process.signal(Signal::SIGKILL as i32));
             strays.len()
         });
@@ -26,7 +31,7 @@ pub async fn sweep(record: &Record) {
 
 /// With the nursery alive this finds everything. Without it, it misses only a process that has left the
 /// cgroups, the sessions, the family and the output pipe of all the others.
-fn strays(record: &Record) -> Vec<Process> {
+fn strays(record: &Record, vouched_until: u64) -> Vec<Process> {
     let nursery = record.nursery.as_ref().and_then(Process::find).map(|nursery| nursery.pid);
     let shell = record.shell.as_ref().and_then(Process::find).map(|shell| shell.pid);
     let mut everything = sidework_proctree::all();
@@ -43,6 +48,7 @@ fn strays(record: &Record) -> Vec<Process> {
     let mut found: Vec<Process> = everything
         .extract_if(.., |process| {
             Some(process.pid) == shell
+                || (record.shell.is_some_and(|shell| shell.pid == process.session) && process.started <= vouched_until)
                 || members.contains(&process.pid)
                 || (Some(process.parent) == nursery && !is_keeper(process))
                 || (nursery.is_none() && writes_to_pipe(process.pid))

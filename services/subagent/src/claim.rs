@@ -88,7 +88,7 @@ async fn hold(service: Arc<Service>, offer: ClaimTasksResponse) {
         let _ = claim
             .settle(
                 Outcome { outcome: WorkOutcome::Stopped, result: result.unwrap_or_default(), ..Outcome::default() },
-                0,
+                None,
             )
             .await;
     }
@@ -134,8 +134,8 @@ impl Claim {
                 Reason::StoreUnavailable | Reason::DiskFull => {
                     tracing::warn!(task_id = self.task.task_id, %error, "waiting for the store")
                 }
-                // The position gives up on unread mail, which a broken conversation could not take in.
-                _ if self.settle(Outcome::failed("error", &error), i64::MAX).await.is_ok() => return false,
+
+                _ if self.settle(Outcome::failed("error", &error), None).await.is_ok() => return false,
                 _ => {}
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
@@ -158,7 +158,7 @@ impl Claim {
     }
 
     /// False if the task stays open; it then returns once there is something to go on with.
-    pub async fn settle(&self, outcome: Outcome, inbox_position: i64) -> Result<bool> {
+    pub async fn settle(&self, outcome: Outcome, inbox_position: Option<i64>) -> Result<bool> {
         let (coordinator, task_id, epoch) = (&self.service.coordinator, &self.task.task_id, self.epoch);
         let request = SettleTaskRequest {
             task_id: task_id.clone(),

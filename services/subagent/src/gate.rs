@@ -60,7 +60,10 @@ async fn examine(
         )
     };
     let mut changed = |reason: Reason, knob: &str, policy: OnChange, what: String, mend: &str| match policy {
-        OnChange::ResumeWithNotice => Ok(notices.push(format!("{}: {what}.", reason.as_str()))),
+        OnChange::ResumeWithNotice => {
+            notices.push(format!("{}: {what}.", reason.as_str()));
+            Ok(())
+        }
         OnChange::Block => {
             Err(reason.error(format_args!("{what}; {mend}, or set subagents.resume.{knob} = \"resume-with-notice\"")))
         }

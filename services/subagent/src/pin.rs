@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sidework_output::prefix;
 use sidework_proto::{
-    Reason, Result, fail, json,
+    Reason, Result, fail,
     runner::SourceFile,
     subagent::{Lineage, PrepareAgentRequest, PrepareAgentResponse},
     v1::AgentSpec,
@@ -158,7 +158,7 @@ pub async fn prepare(service: &Service, request: PrepareAgentRequest) -> Result<
         persona: system_prompt(&definition, &place.cwd, &survey.instructions),
         max_turns: Some(spec.max_steps.into()).filter(|steps| *steps > 0).or(definition.max_turns),
         token_budget: Some(spec.token_budget).filter(|tokens| *tokens > 0),
-        output_schema: spec.output_schema.clone().map(json::from_struct).map(check_schema).transpose()?,
+        output_schema: (!spec.output_schema.is_empty()).then(|| check_schema(&spec.output_schema)).transpose()?,
         workspace: Workspace {
             cwd: place.cwd,
             git_dir: place.git_dir,
@@ -192,8 +192,10 @@ fn selector(spec: &AgentSpec, definition: &Definition) -> Result<Selector> {
     Ok(Selector { raw: raw.unwrap_or("inherit".into()), asked_effort, own_effort: definition.effort.clone() })
 }
 
-fn check_schema(schema: Value) -> Result<Value> {
-    if schema.get("type").is_some_and(|kind| kind != "object") {
+fn check_schema(text: &str) -> Result<Value> {
+    let schema: Value = serde_json::from_str(text)
+        .map_err(|error| Reason::InvalidArgument.error(format_args!("the schema is not JSON: {error}")))?;
+    if !schema.is_object() || schema.get("type").is_some_and(|kind| kind != "object") {
         fail!(InvalidArgument, "the schema's root must have type \"object\"");
     }
     match jsonschema::validator_for(&schema) {

@@ -83,6 +83,8 @@ impl Models {
             let (key, base_url) = (format!("{prefix}_API_KEY"), variable(&format!("{prefix}_BASE_URL")));
             let api_key_env = variable(&key).map(|_| key);
             if api_key_env.is_some() || (api == Api::Openai && base_url.is_some()) {
+                // OpenAI's own reasoning models take tools only through Responses, which other servers seldom have.
+                let api = if api == Api::Openai && base_url.is_none() { Api::OpenaiResponses } else { api };
                 providers.entry(name.into()).or_insert(Provider { api, base_url, api_key_env });
             }
         }

@@ -52,8 +52,8 @@ pub struct Reply {
     pub blocks: Vec<Block>,
     pub finish: Finish,
     pub tokens: Tokens,
-    /// `provider/model`. Reasoning is sent back only to the model that wrote it.
-    pub model: String,
+    /// The `Prompt::context` that it answered.
+    pub context: String,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -62,6 +62,8 @@ pub enum Block {
     Text(String),
     /// In the provider's own form, and never altered.
     Reasoning(Value),
+    /// OpenAI's label for the text that follows.
+    Phase(String),
     Call(Call),
 }
 
@@ -71,6 +73,9 @@ pub struct Call {
     pub name: String,
     /// As the model wrote them, which need not be JSON.
     pub arguments: String,
+    /// Gemini's signature, which must come back with the call.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub extra_content: Value,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -97,6 +102,10 @@ impl Reply {
             .iter()
             .filter_map(|block| if let Block::Text(text) = block { Some(text.as_str()) } else { None })
             .collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.calls().next().is_none() && self.text().trim().is_empty()
     }
 
     pub fn calls(&self) -> impl Iterator<Item = &Call> {

@@ -23,9 +23,9 @@ use crate::{
 
 pub struct Started {
     caller: Caller,
-    pub watch: Watch,
-    /// `None` for a start in the background.
+    /// `None` for a start in the background. It comes before `watch`, whose last row it reads when it is dropped.
     attendance: Option<Attendance>,
+    pub watch: Watch,
 }
 
 impl Started {
@@ -61,7 +61,12 @@ impl Started {
 
     /// Waits for the runner to spawn a command or refuse it. If the runner is away the task is still accepted.
     pub async fn spawned(&mut self) -> Result<()> {
-        self.watch.within(PATIENCE, |row| row.facts.launch.is_none()).await
+        self.watch.within(PATIENCE, |row| row.facts.launch.is_none()).await?;
+        if self.watch.row.facts.launch.is_none() {
+            return Ok(());
+        }
+        let task_id = self.watch.row.id().to_owned();
+        self.caller.coordinator.transact(move |ledger| ledger.acknowledge_start(&task_id)).await
     }
 
     /// Whether the call has nothing more to wait for.
@@ -71,10 +76,10 @@ impl Started {
 
     /// The task and its output, once it has ended or moved to the background or `limit` has passed.
     pub async fn finish(mut self, limit: Duration) -> Result<(Task, Output)> {
-        match self.attendance {
-            Some(_) => self.watch.within(limit, Started::is_over).await?,
-            None => self.spawned().await?,
+        if self.attendance.is_some() {
+            self.watch.within(limit, Started::is_over).await?;
         }
+        self.spawned().await?;
         if self.attendance.is_none() && self.watch.row.life.is_running() {
             return Ok((self.task(), Output::default()));
         }

@@ -11,6 +11,7 @@ use crate::{
     caller::{Caller, Presence},
     ledger::{Ledger, sessions::SessionKey, task_row::TaskRow},
     lifecycle::Event,
+    notices,
 };
 
 type Updates = Subscription<Option<Result<Arc<TaskRow>>>>;
@@ -121,8 +122,14 @@ impl Attendance {
 
     fn tell(&self, event: Event) {
         let task_id = self.task_id.clone();
-        let apply =
-            move |ledger: &mut Ledger| ledger.find_task(&task_id)?.map(|row| ledger.apply(row, event)).transpose();
+        // An ending that was about to be delivered needs its output for the notification instead.
+        let latest = self.coordinator.hub.tasks.subscribe(&task_id).receiver.borrow().clone();
+        let tail = latest.and_then(|row| Some(notices::tail_of(row.ok()?.view.as_ref()?, notices::TAIL_BYTES)));
+        let apply = move |ledger: &mut Ledger| {
+            let Some(mut row) = ledger.find_task(&task_id)? else { return Ok(()) };
+            row.facts.tail = row.facts.tail.take().or(tail);
+            ledger.apply(row, event).map(drop)
+        };
         drop(self.coordinator.transact(apply));
     }
 }

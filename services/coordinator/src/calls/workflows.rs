@@ -25,7 +25,7 @@ use crate::{
 
 pub async fn start(caller: &Caller, mut start: Start, mut spec: WorkflowSpec) -> Result<Started> {
     checks::size("script", spec.script.len(), checks::PROMPT)?;
-    checks::size("args", spec.args.as_ref().map_or(0, Message::encoded_len), checks::PROMPT)?;
+    checks::size("args", spec.args.as_ref().map_or(0, Message::encoded_len) + spec.args_json.len(), checks::PROMPT)?;
     checks::count("token_budget", spec.token_budget)?;
     if let Some(started) = start.earlier(caller).await? {
         return Ok(started);

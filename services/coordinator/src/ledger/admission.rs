@@ -100,7 +100,8 @@ impl Ledger<'_, '_> {
             ..Task::default()
         };
         facts.digest = key.map(|key| key.digest.clone()).unwrap_or_default();
-        let row = TaskRow { session: caller.session.clone(), seq: stamp(), life, task, facts, view: None };
+        let row =
+            TaskRow { session: caller.session.clone(), seq: stamp(), life, task, facts, view: None, ended_at: None };
         self.insert_task(&row, key.map(|key| key.name.as_str()))?;
         Ok(row)
     }

@@ -155,7 +155,8 @@ impl Ledger<'_, '_> {
     pub fn interrupt(&mut self, agent_id: &str, cause: Cause) -> Result<()> {
         let Some(turn) = self.current_turn(agent_id)?.filter(|turn| turn.life.is_working()) else { return Ok(()) };
         for mut child in self.children(&turn)? {
-            if child.life.is_background() || !child.life.is_running() {
+            // A one-shot has no next turn.
+            if !turn.facts.stays_in_front && (child.life.is_background() || !child.life.is_running()) {
                 child.task.parent_task_id = turn.task.parent_task_id.clone();
                 self.save_task(&child)?;
             }

@@ -5,6 +5,7 @@ use sidework_store::args;
 
 use super::{
     Ledger,
+    sessions::{SessionKey, SessionRow},
     task_row::{Claim, TaskRow},
 };
 use crate::{
@@ -71,8 +72,9 @@ impl Ledger<'_, '_> {
 
     /// After a restart. No call has survived it, and no worker could renew while it lasted.
     pub fn recover(&mut self) -> Result<()> {
-        for timed in self.tx.query("SELECT id FROM sessions WHERE wake_at IS NOT NULL", &[])? {
-            self.coordinator.hub.track_activity(super::sessions::SessionKey::stored(timed.text(0)?), true);
+        for timed in self.tx.query("SELECT id, body FROM sessions WHERE wake_at IS NOT NULL", &[])? {
+            let open = super::decode::<SessionRow>(timed.bytes(1)?).is_ok_and(|row| row.is_open());
+            self.coordinator.hub.track_activity(SessionKey::stored(timed.text(0)?), open);
         }
         for mut row in self.all_active()? {
             if row.is_claimed() {

@@ -46,12 +46,16 @@ impl Ledger<'_, '_> {
         let report = match record.ending {
             None if had_launch => return self.save_task(&row).map(|()| false),
             None => return Ok(false),
+            Some(Ending::Refusal(refusal)) if row.facts.acknowledged => {
+                Report::Failed(Error::from(refusal).to_string())
+            }
             Some(Ending::Refusal(refusal)) => return self.refuse(row, refusal.into()).map(|()| true),
             Some(Ending::Cancelled(_)) => Report::Stopped,
             Some(Ending::Lost(reason)) => Report::Gone(reason),
             Some(Ending::Exit(exit)) => {
                 details.cpu_time = Some(time::to_wire(std::time::Duration::from_micros(record.cpu_micros)));
                 details.peak_memory_bytes = record.peak_memory_bytes as i64;
+                row.ended_at = Some(exit.at.max(row.seq / 1000));
                 match exit.status {
                     Some(exit::Status::Code(code)) => details.exit_code = Some(code),
                     Some(exit::Status::Signal(signal)) => details.signal = signal,
@@ -59,7 +63,9 @@ impl Ledger<'_, '_> {
                 }
                 match exit.status {
                     // An exit from before the stop, heard late, keeps its true status.
-                    _ if row.life.stop.as_ref().is_some_and(|stop| stop.at <= exit.at) => Report::Stopped,
+                    _ if row.life.stop.as_ref().is_some_and(|stop| exit.asked_to_stop || stop.at <= exit.at) => {
+                        Report::Stopped
+                    }
                     Some(exit::Status::Code(0)) => Report::Succeeded,
                     _ => Report::Failed(exit.limit),
                 }
@@ -67,6 +73,12 @@ impl Ledger<'_, '_> {
         };
         row.view = view;
         self.apply_and_save(row, Event::Reported { report, leftovers: !record.finished }).map(|_| false)
+    }
+
+    pub fn acknowledge_start(&mut self, task_id: &str) -> Result<()> {
+        let mut row = self.task(task_id)?;
+        row.facts.acknowledged = true;
+        self.save_task(&row)
     }
 
     /// The runner started nothing, so the task is taken back and its caller gets the error.

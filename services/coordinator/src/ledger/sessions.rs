@@ -87,12 +87,14 @@ impl Ledger<'_, '_> {
     }
 
     pub fn save_session(&mut self, key: &SessionKey, row: &SessionRow) -> Result<()> {
-        let wake_at = (row.is_open() && row.idle_timeout > 0).then_some(row.idle_check_at);
+        let may_idle = row.is_open() && row.idle_timeout > 0;
+        let expires_at = (!row.is_open()).then_some(self.now + self.settings.tasks.retention.millis());
+        let wake_at = may_idle.then_some(row.idle_check_at).or(expires_at);
         let sql = "INSERT INTO sessions (id, wake_at, body) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET wake_at = $2, body = $3";
         self.tx.execute(sql, args![key.as_str(), wake_at, &row.encode_to_vec()])?;
         self.set_alarm(wake_at);
         let key = key.clone();
-        self.announce(move |hub| hub.track_activity(key, wake_at.is_some()));
+        self.announce(move |hub| hub.track_activity(key, may_idle));
         Ok(())
     }
 
@@ -183,10 +185,19 @@ impl Ledger<'_, '_> {
         Ok(doomed)
     }
 
-    /// Closes the session if no call has been open for its whole idle timeout.
-    pub fn check_idleness(&mut self, key: String) -> Result<()> {
+    /// Closes the session if no call has been open for its whole idle timeout, and forgets a closed one that holds nothing.
+    pub fn tick_session(&mut self, key: String) -> Result<()> {
         let key = SessionKey(key);
         let mut row = self.session_or_default(&key)?;
+        if !row.is_open() {
+            let sql = "DELETE FROM sessions WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM tasks WHERE session = $1) \
+                       AND NOT EXISTS (SELECT 1 FROM agents WHERE session = $1)";
+            return if self.tx.execute(sql, args![key.as_str()])? == 0 {
+                self.snooze("sessions", key.as_str(), self.settings.tasks.retention.millis().max(1000))
+            } else {
+                Ok(())
+            };
+        }
         row.idle_check_at = self.coordinator.hub.last_active(&key, self.now) + row.idle_timeout;
         if row.idle_check_at > self.now || row.idle_timeout == 0 {
             return self.save_session(&key, &row);

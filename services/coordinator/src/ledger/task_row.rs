@@ -26,6 +26,8 @@ pub struct TaskRow {
     pub facts: Facts,
     /// Not stored: the view that came with the exit, which saves its caller a trip to the runner.
     pub view: Option<Output>,
+    /// Not stored: when the work really ended, which may be long before that is heard.
+    pub ended_at: Option<Millis>,
 }
 
 /// What is stored about a task and never shown. Only add fields, with new tags.
@@ -66,6 +68,9 @@ pub struct Facts {
     /// `DetachTask` refuses it.
     #[prost(bool, tag = "13")]
     pub stays_in_front: bool,
+    /// Its caller was told of it before the runner had accepted it, so a refusal can no longer take it back.
+    #[prost(bool, tag = "14")]
+    pub acknowledged: bool,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

@@ -50,7 +50,15 @@ fn parse(row: &Row) -> Result<TaskRow> {
     let life = serde_json::from_slice(row.bytes(3)?)
         .map_err(|error| Reason::RecordUnreadable.error(format_args!("the task's record is damaged: {error}")))?;
     let (task, facts) = (decode(row.bytes(4)?)?, decode(row.bytes(5)?)?);
-    Ok(TaskRow { session: SessionKey::stored(row.text(1)?), seq: row.int(2)?, life, task, facts, view: None })
+    Ok(TaskRow {
+        session: SessionKey::stored(row.text(1)?),
+        seq: row.int(2)?,
+        life,
+        task,
+        facts,
+        view: None,
+        ended_at: None,
+    })
 }
 
 impl Ledger<'_, '_> {

@@ -24,13 +24,14 @@ impl Ledger<'_, '_> {
     /// For a row that has other changes to store as well.
     pub fn apply_and_save(&mut self, mut row: TaskRow, event: Event) -> Result<TaskRow> {
         let (before, stop_before) = (row.life.clone(), row.stop_request());
-        row.life = row.life.step(event, self.now);
+        let now = row.ended_at.take().map_or(self.now, |at| at.min(self.now));
+        row.life = row.life.step(event, now);
         if row.life.stop.is_some() && nobody_will_report(&row) {
             row.life = row.life.step(Event::Reported { report: Report::Stopped, leftovers: false }, self.now);
         }
         let children = if row.life.is_working() { Vec::new() } else { self.children(&row)? };
         if children.is_empty() && row.facts.worktree.is_none() {
-            row.life = row.life.step(Event::Drained, self.now);
+            row.life = row.life.step(Event::Drained, now);
         }
         if before.is_running() && !row.life.is_running() {
             self.wind_up(&mut row)?;

@@ -60,20 +60,23 @@ impl Ledger<'_, '_> {
         Ok(())
     }
 
-    /// `first` and the turns above it, as far as they are turns.
+    /// `first` and the tasks above it.
     fn lineage(&mut self, first: Option<TaskRow>) -> Result<Vec<TaskRow>> {
-        let (mut turns, mut next) = (Vec::new(), first);
-        while let Some(turn) = next.filter(|row| row.task.agent().is_some()) {
-            next = self.find_task(&turn.task.parent_task_id)?;
-            turns.push(turn);
+        let (mut rows, mut next) = (Vec::new(), first);
+        while let Some(row) = next {
+            next = self.find_task(&row.task.parent_task_id)?;
+            rows.push(row);
         }
-        Ok(turns)
+        Ok(rows)
     }
 
-    /// Counts a new agent against the topmost turn of the caller's tree.
+    /// Counts a new agent against the topmost turn of the caller's tree. A workflow counts its own.
     pub fn count_in_tree(&mut self, caller: &Caller) -> Result<()> {
         let parent = self.acting_task(caller)?;
-        let Some(mut root) = self.lineage(parent)?.pop() else { return Ok(()) };
+        let Some(mut root) = self.lineage(parent)?.into_iter().take_while(|row| row.task.agent().is_some()).last()
+        else {
+            return Ok(());
+        };
         root.facts.descendants += 1;
         let limit = self.settings.agents.max_per_tree.0;
         if root.facts.descendants >= limit {
@@ -104,7 +107,7 @@ impl Ledger<'_, '_> {
         step.add(&details.usage.replace(usage).unwrap_or_default(), -1);
         let parent = self.find_task(&turn.task.parent_task_id)?;
         let mut total = self.add_to_tree(turn, &step, true)?;
-        for mut ancestor in self.lineage(parent)? {
+        for mut ancestor in self.lineage(parent)?.into_iter().filter(|row| row.task.agent().is_some()) {
             total = self.add_to_tree(&mut ancestor, &step, false)?;
             if step != Usage::default() {
                 self.save_task(&ancestor)?;
@@ -128,10 +131,11 @@ impl Ledger<'_, '_> {
 
     /// Whether a turn that has read its inbox up to `position` may end. No result may be left without a reader,
     /// so it stays open for unread mail and for children. The caller saves `turn`.
-    pub fn may_end(&mut self, turn: &mut TaskRow, position: i64, succeeded: bool) -> Result<bool> {
+    pub fn may_end(&mut self, turn: &mut TaskRow, position: Option<i64>, succeeded: bool) -> Result<bool> {
         let (session, agent_id) = (turn.session.clone(), turn.actor().to_owned());
+        let Some(position) = position else { return Ok(true) };
         self.acknowledge_through(&session, &agent_id, position)?;
-        if turn.task.agent().is_none() || !turn.life.is_working() {
+        if !turn.life.is_working() {
             return Ok(true);
         }
         let mut unread = self.inbox_tasks(&session, &agent_id, Sort::Message)?;

@@ -50,6 +50,15 @@ fn every_race_has_one_answer() {
 }
 
 #[test]
+fn a_close_silences_only_the_endings_that_it_causes() {
+    let close =
+        || Event::Stop { cause: Cause { by: Actor::SessionClose, reason: String::new(), quiet: true }, grace: GRACE };
+    assert!(!after(vec![(1, close()), (2, reported(Report::Stopped))]).owes_notification());
+    assert!(after(vec![(1, close()), (2, reported(Report::Succeeded))]).owes_notification());
+    assert!(after(vec![(100, tick()), (101, close()), (102, reported(Report::Stopped))]).owes_notification());
+}
+
+#[test]
 fn the_grace_runs_from_the_first_stop_and_can_only_be_shortened() {
     let force_at = |events| after(events).stop.unwrap().force_at;
     assert_eq!(force_at(vec![(1, stop(false, GRACE)), (40, stop(false, GRACE)), (50, tick())]), Some(51));

@@ -159,12 +159,18 @@ impl Call<'_> {
     pub(super) async fn send_message(&self) -> Result<CallToolResponse> {
         let sent = self.deliver(self.text("agent_id"), self.text("message"), Delivery::Message).await?;
         let task_id = sent.task.as_ref().map(|task| &task.task_id);
+        let next_step = match sent.task.as_ref().is_some_and(|turn| turn.owner == self.caller.owner()) {
+            true => "It will be read. The answer comes with that task's ending.",
+            false => {
+                "It will be read, but somebody else began that turn and gets its answer. To get one yourself, send again once list_agents shows it ready."
+            }
+        };
         let record = Record::default()
             .with("messageId", &sent.message_id)
             .maybe("task_id", task_id)
             .each("notice", &sent.notices);
         Ok(CallToolResponse {
-            text: record.with("next_step", "It will be read. The answer comes with that task's ending.").to_string(),
+            text: record.with("next_step", next_step).to_string(),
             task: sent.task,
             ..Default::default()
         })
@@ -243,6 +249,7 @@ impl Call<'_> {
             name: self.text("name"),
             args: self.arguments.get("args").cloned().map(sidework_proto::json::to_value),
             resume_from_run_id: self.text("resumeFromRunId"),
+            token_budget: self.number("tokenBudget").unwrap_or(0),
             ..Default::default()
         };
         let word = |task: &Task, _: &Output| {

@@ -21,6 +21,8 @@ pub struct Cleaner {
     page: Page,
     /// Whether the parser has been given any of the current raw line.
     parsing: bool,
+    /// The start of a character whose rest has not come yet. vte mishandles these, so it gets only whole ones.
+    torn: Vec<u8>,
 }
 
 struct Page {
@@ -38,7 +40,7 @@ impl Cleaner {
     pub fn new(offset: u64) -> Cleaner {
         let lines = VecDeque::from([Line { text: String::new(), start: offset }]);
         let page = Page { lines, row: 0, returned: false, printed: false, offset };
-        Cleaner { parser: Parser::new(), page, parsing: false }
+        Cleaner { parser: Parser::new(), page, parsing: false, torn: Vec::new() }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
@@ -53,7 +55,7 @@ impl Cleaner {
             if body.len() < piece.len() {
                 // No sequence outlasts its line, so a stray ESC cannot swallow the rest of the output.
                 if std::mem::take(&mut self.parsing) {
-                    self.parser.advance(&mut self.page, b"\r");
+                    self.finish();
                     self.parser = Parser::new();
                 }
                 self.page.line_feed();
@@ -63,10 +65,23 @@ impl Cleaner {
 
     fn parse(&mut self, bytes: &[u8]) {
         self.parsing = true;
-        for block in bytes.chunks(LONGEST_ESCAPE) {
+        let bytes = [&std::mem::take(&mut self.torn), bytes].concat();
+        let ends_torn = |invalid: &[u8]| str::from_utf8(invalid).is_err_and(|error| error.error_len().is_none());
+        self.torn = bytes
+            .utf8_chunks()
+            .last()
+            .map(|last| last.invalid())
+            .filter(|last| ends_torn(last))
+            .unwrap_or_default()
+            .into();
+        let text = String::from_utf8_lossy(&bytes[..bytes.len() - self.torn.len()]);
+        let mut rest = &*text;
+        while !rest.is_empty() {
+            let block;
+            (block, rest) = rest.split_at(rest.floor_char_boundary(LONGEST_ESCAPE));
             self.page.printed = false;
-            self.parser.advance(&mut self.page, block);
-            if !self.page.printed && block.len() == LONGEST_ESCAPE {
+            self.parser.advance(&mut self.page, block.as_bytes());
+            if !self.page.printed && !rest.is_empty() {
                 self.parser = Parser::new();
             }
         }
@@ -74,7 +89,9 @@ impl Cleaner {
 
     /// Marks a character that the output ended in the middle of.
     pub fn finish(&mut self) {
-        self.parser.advance(&mut self.page, b"\0");
+        if !std::mem::take(&mut self.torn).is_empty() {
+            self.page.print(char::REPLACEMENT_CHARACTER);
+        }
     }
 
     pub fn lines(&self) -> &VecDeque<Line> {
@@ -183,6 +200,7 @@ mod tests {
 
     #[test]
     fn leaves_what_a_person_would_have_read() {
+        assert_eq!(clean(&[b"\xc3", b"\xa9a\xc3\xa9"]), "éaé");
         let cases: [(&[u8], &str); 9] = [
             (b"\x1b[1;31mred\x1b[0m\tok\r\n", "red\tok\n"),
             (b"10%\r50%\r100%\ndone", "100%\ndone"),

@@ -26,7 +26,11 @@ pub fn view(source: &mut impl Source, part: Part, max: usize) -> Result<Output> 
     let mut omitted = tail.lines()[0].start;
     let mut text = tail.text();
     // With no end left to show, as after a full disk, the beginning is better than nothing.
-    if omitted > 0 && (part == Part::BothEnds || text.is_empty()) && max > 2 * MARKER_BYTES {
+    if omitted > 0
+        && extent.dropped() < extent.total
+        && (part == Part::BothEnds || text.is_empty())
+        && max > 2 * MARKER_BYTES
+    {
         let (head, head_end) = read_head(source, omitted, max / 4)?;
         tail.keep_last(max - head.len() - MARKER_BYTES);
         omitted = tail.lines()[0].start.saturating_sub(head_end);

@@ -5,6 +5,7 @@ use std::{
     fs,
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
     path::Path,
+    time::Duration,
 };
 
 use nix::{
@@ -32,13 +33,19 @@ pub struct Process {
     /// Its own, and that of the children it has reaped.
     pub cpu_micros: u64,
     pub resident_bytes: u64,
-    started: u64,
+    /// In ticks since boot.
+    pub started: u64,
 }
 
 /// Names a process that is known to hold `pid` at this moment: oneself, or a child not yet reaped.
 pub fn identify(pid: i32) -> ProcessId {
-    let since_boot = clock_gettime(ClockId::CLOCK_BOOTTIME).map(std::time::Duration::from).unwrap_or_default();
-    ProcessId { pid, seen_at: since_boot.as_millis() as u64 * TICKS_PER_SECOND / 1000 }
+    ProcessId { pid, seen_at: ticks_ago(Duration::ZERO) }
+}
+
+/// A moment in the past, on the clock that start times are given by.
+pub fn ticks_ago(age: Duration) -> u64 {
+    let since_boot = clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default();
+    since_boot.saturating_sub(age).as_millis() as u64 * TICKS_PER_SECOND / 1000
 }
 
 impl Process {

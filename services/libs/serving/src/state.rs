@@ -43,6 +43,8 @@ impl StateDir {
 
     /// Takes the folder for one role until the file is dropped, giving a dying predecessor a moment to let go.
     pub fn lock(&self, role: &str) -> Result<File> {
+        // A launcher that waited long could take over from one that had only just been shut down.
+        let patience = Duration::from_millis(if role == "server" { 50 } else { 3000 });
         let file = File::create(self.join(&format!("{role}.lock")))
             .with_context(|| format!("cannot write in the state folder {}", self.0.display()))?;
         let started = Instant::now();
@@ -50,7 +52,7 @@ impl StateDir {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
                 Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the state folder"),
-                Err(TryLockError::WouldBlock) if started.elapsed() > Duration::from_secs(1) => bail!(
+                Err(TryLockError::WouldBlock) if started.elapsed() > patience => bail!(
                     "another sidework {role} already uses the state folder {}; end it with `sidework shutdown`, \
                      or choose another folder with --state-dir",
                     self.0.display()

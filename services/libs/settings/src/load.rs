@@ -26,6 +26,16 @@ impl Source {
     }
 }
 
+impl Settings {
+    pub fn snapshot(&self) -> String {
+        toml::to_string(self).expect("settings are valid TOML")
+    }
+
+    pub fn from_snapshot(snapshot: &str) -> Result<Settings> {
+        parse(snapshot, std::iter::empty())
+    }
+}
+
 fn usual_file() -> Option<PathBuf> {
     let folder = std::env::var_os("XDG_CONFIG_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
     Some(folder.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("sidework/config.toml"))
@@ -34,8 +44,13 @@ fn usual_file() -> Option<PathBuf> {
 fn parse(text: &str, variables: impl Iterator<Item = (String, String)>) -> Result<Settings> {
     let mut table: Table = text.parse().map_err(|error| Reason::BadSettings.error(error))?;
     if let Some(Value::Table(models)) = table.get_mut("models") {
-        for (_, model) in models.iter_mut().filter(|(_, model)| model.is_str()) {
-            *model = Table::from_iter([("model".to_owned(), model.clone())]).into();
+        for (_, model) in models {
+            if model.is_str() {
+                *model = Table::from_iter([("model".to_owned(), model.clone())]).into();
+            }
+            if let Some(budget @ Value::Integer(_)) = model.get_mut("reasoning_effort") {
+                *budget = budget.to_string().into();
+            }
         }
     }
     let defaults = Value::try_from(Settings::default()).expect("the defaults are valid TOML");

@@ -62,14 +62,19 @@ pub fn definitions(folder: &Path, plugins: &[PathBuf]) -> Vec<SourceFile> {
         .map(|root| (root, "project", String::new()))
         .chain(user.clone().map(|root| (root, "user", String::new())))
         .chain(plugins.iter().map(|plugin| (plugin.join("agents"), "plugin", plugin_name(plugin))));
-    within_limit(roots.flat_map(|(root, source, plugin)| {
+    let missing = plugins.iter().filter(|plugin| !plugin.is_dir()).map(|plugin| SourceFile {
+        path: text_of(plugin),
+        error: "runner.plugins names a folder that the runner does not have".into(),
+        ..Default::default()
+    });
+    within_limit(missing.chain(roots.flat_map(|(root, source, plugin)| {
         walk(&root, 16, &["md", "json"]).map(move |path| SourceFile {
             source: source.into(),
             root: text_of(&root),
             plugin: plugin.clone(),
             ..read(&path, LONGEST_DEFINITION)
         })
-    }))
+    })))
 }
 
 /// The name in its manifest, or else its folder's.

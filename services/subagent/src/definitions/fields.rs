@@ -55,7 +55,9 @@ fn fault(field: &'static str, must: impl fmt::Display) -> Fault {
 
 impl Definition {
     pub fn fingerprint(&self) -> String {
-        format!("sha256:{}", hex::encode(Sha256::digest(serde_json::to_vec(self).unwrap_or_default())))
+        let mut canonical = serde_json::json!(self);
+        canonical.sort_all_objects();
+        format!("sha256:{}", hex::encode(Sha256::digest(canonical.to_string())))
     }
 
     pub fn is_ephemeral(&self) -> bool {

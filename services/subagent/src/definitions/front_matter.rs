@@ -39,9 +39,9 @@ pub struct Matter {
     pub unclosed: bool,
 }
 
-/// Letter case, hyphens and underscores make no difference, so `disallowed-tools` still restricts.
+/// Letter case, spaces, hyphens and underscores make no difference, so `disallowed-tools` still restricts.
 fn known(key: &str) -> Option<&'static str> {
-    let bare = key.trim().trim_matches(['"', '\'']).replace(['-', '_'], "");
+    let bare = key.trim().trim_matches(['"', '\'']).replace(['-', '_', ' '], "");
     let bare = if bare.eq_ignore_ascii_case("allowedtools") { "tools" } else { &bare };
     KEYS.into_iter().find(|known| known.eq_ignore_ascii_case(bare))
 }
@@ -91,9 +91,9 @@ fn loose(head: &str) -> Matter {
             .split_once(':')
             .filter(|(key, _)| !key.starts_with([' ', '\t', '-', '#']) && !key.trim().contains([' ', '(']));
         // YAML would have taken an indented line as a mistake; a restriction there must not vanish into prose.
-        let restriction = line
-            .split_once(':')
-            .filter(|(key, _)| known(key).is_some_and(|key| RESTRICTIONS.contains(&key)) && !key.contains('-'));
+        let restriction = line.split_once(':').filter(|(key, _)| {
+            known(key).is_some_and(|key| RESTRICTIONS.contains(&key)) && !key.trim_start().starts_with('-')
+        });
         match keyed.or(restriction).map(|(key, rest)| (known(key), rest)) {
             Some((key, rest)) if key.is_some() || !in_prose => fields.push((key, rest.into())),
             _ if line.starts_with('#') && !in_prose => {}

@@ -145,9 +145,19 @@ impl Library {
             let Ok(definition) = definition else { continue };
             let (filter, warnings) = definition.filter(tools);
             listing.problems.extend(warnings.iter().map(|warning| problem(file, "tools", warning, true)));
-            let granted = |tool: &&String| {
-                (!filter.restricted || filter.allow.iter().any(|grant| grant.tool == **tool))
-                    && !filter.deny.contains(tool)
+            let granted = |tool: &String| match filter.restricted {
+                _ if filter.deny.contains(tool) => Vec::new(),
+                false => vec![tool.clone()],
+                true => {
+                    let grants = filter.allow.iter().filter(|grant| grant.tool == *tool);
+                    grants
+                        .map(
+                            |grant| {
+                                if grant.only.is_empty() { tool.clone() } else { format!("{tool}({})", grant.only) }
+                            },
+                        )
+                        .collect()
+                }
             };
             listing.definitions.push(v1::Definition {
                 name: definition.name.clone(),
@@ -155,7 +165,7 @@ impl Library {
                 source: file.source.clone(),
                 path: file.path.clone(),
                 model: definition.model.clone().unwrap_or("inherit".into()),
-                tools: tools.iter().filter(granted).cloned().collect(),
+                tools: tools.iter().flat_map(granted).collect(),
                 background: definition.background,
                 one_shot: definition.is_ephemeral(),
                 host_fields_json: if definition.for_host.is_empty() {

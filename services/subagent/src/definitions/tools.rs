@@ -16,25 +16,55 @@ const SYNONYMS: [(&str, &[&str]); 6] = [
 /// Denying the first would mean little if the second were left.
 const BACK_DOORS: [(&str, &str); 2] = [("Bash", "TaskInput"), ("Agent", "workflow")];
 
+const NEGATIONS: [&str; 8] = ["except", "but", "not", "no", "never", "without", "excluding", "minus"];
+
 fn fold(name: &str) -> String {
     name.replace(['_', '-'], "").to_lowercase()
 }
 
-/// Cuts at commas and spaces outside brackets, and sorts.
+/// Cuts a list into entries, and sorts them. Words are separate entries only where all of them look like tools'
+/// names: any other run of words is prose, whose meaning could be the opposite of granting what it names.
 pub fn split(text: &str) -> Vec<String> {
+    // `Bash (git status)` must stay one entry, or it would grant all of Bash.
+    let text = text.split('(').map(str::trim_end).collect::<Vec<_>>().join("(");
+    let mut entries = std::collections::BTreeSet::new();
+    for line in
+        cut(&text, |character| character == '\n').into_iter().map(|line| cut(line, |character| character == '#')[0])
+    {
+        let bare = |word| str::trim_matches(word, ['[', ']', '"', '\'', '`']);
+        let words = |item| {
+            cut(item, char::is_whitespace)
+                .into_iter()
+                .map(bare)
+                .filter(|word| !matches!(*word, "" | "-"))
+                .collect::<Vec<_>>()
+        };
+        let items: Vec<_> = cut(line, |character| matches!(character, ',' | ';')).into_iter().map(words).collect();
+        let is_name = |word: &&str| word.starts_with(char::is_uppercase) || word.contains("__");
+        let negates = |word: &&str| NEGATIONS.contains(&word.to_lowercase().trim_end_matches(':'));
+        if items.iter().flatten().any(negates) {
+            entries.insert(line.trim().to_owned());
+            continue;
+        }
+        for words in items {
+            if words.iter().all(is_name) {
+                entries.extend(words.into_iter().map(String::from))
+            } else {
+                entries.extend([words.join(" ")])
+            }
+        }
+    }
+    entries.into_iter().collect()
+}
+
+/// Splits outside brackets only.
+fn cut(text: &str, at: impl Fn(char) -> bool) -> Vec<&str> {
     let mut depth = 0u32;
     let separates = |character: char| {
         depth = if character == '(' { depth + 1 } else { depth.saturating_sub((character == ')').into()) };
-        depth == 0 && (character == ',' || character.is_whitespace())
+        depth == 0 && at(character)
     };
-    // `Bash (git status)` must stay one entry, or it would grant all of Bash.
-    let glued = text.split('(').map(str::trim_end).collect::<Vec<_>>().join("(");
-    let entries = glued
-        .split(separates)
-        .map(|entry| entry.trim_matches(['[', ']', '"', '\'']))
-        .filter(|entry| !entry.is_empty() && *entry != "-");
-    let entries: std::collections::BTreeSet<_> = entries.map(String::from).collect();
-    entries.into_iter().collect()
+    text.split(separates).collect()
 }
 
 pub fn only_read(entries: &[String]) -> bool {
@@ -75,7 +105,9 @@ impl Definition {
             dropped.extend((filter.allow.len() == before).then_some(entry.as_str()));
         }
         for entry in &self.disallowed_tools {
-            for tool in meanings(entry.split('(').next().unwrap_or_default(), known) {
+            // Here prose is read the other way: every tool that it mentions is denied.
+            let words = cut(entry, |character| character.is_whitespace() || ",;.".contains(character));
+            for tool in words.into_iter().flat_map(|word| meanings(word.split('(').next().unwrap_or_default(), known)) {
                 let doors =
                     BACK_DOORS.iter().filter(|(front, _)| front == tool).flat_map(|(_, back)| meanings(back, known));
                 filter.deny.extend([tool].into_iter().chain(doors).cloned());

@@ -32,25 +32,27 @@ pub fn body(prompt: &Prompt) -> Value {
             .map(|tool| json!({ "name": tool.name, "description": tool.description, "input_schema": tool.schema }))
             .collect();
     }
-    let Some(effort) = &route.reasoning_effort else { return body };
-    let named_budget = || match effort.as_str() {
-        "low" => 2048,
-        "medium" => 8192,
-        "high" => 16_384,
-        _ => 30_000,
-    };
-    match effort.parse().ok().or_else(|| BUDGET_MODELS.iter().any(|part| route.model.contains(part)).then(named_budget))
-    {
-        None => {
-            (body["thinking"], body["output_config"]) = (json!({ "type": "adaptive" }), json!({ "effort": effort }))
-        }
+    let (Some(effort), Some(level)) = (&route.reasoning_effort, prompt.effort_level()) else { return body };
+    if !BUDGET_MODELS.iter().any(|part| route.model.contains(part)) {
+        let level = if level == "xhigh" && route.model.contains("-4-6") { "high" } else { level };
+        (body["thinking"], body["output_config"]) = (json!({ "type": "adaptive" }), json!({ "effort": level }));
+    } else if max_tokens > SMALLEST_BUDGET {
+        let budget = effort.parse().unwrap_or(match level {
+            "low" => 2048,
+            "medium" => 8192,
+            "high" => 16_384,
+            _ => 30_000,
+        });
         // The budget is part of the cap, and must leave room for an answer.
-        Some(budget) if max_tokens > SMALLEST_BUDGET => {
-            body["thinking"] = json!({ "type": "enabled", "budget_tokens": i64::min(budget, max_tokens * 3 / 4).max(SMALLEST_BUDGET) });
-        }
-        Some(_) => {}
+        body["thinking"] =
+            json!({ "type": "enabled", "budget_tokens": i64::min(budget, max_tokens * 3 / 4).max(SMALLEST_BUDGET) });
     }
     body
+}
+
+/// An id from another provider, such as `functions.Bash:0`, may hold characters that this one refuses.
+fn plain_id(call: &Call) -> String {
+    call.id.replace(|character: char| !character.is_ascii_alphanumeric() && character != '-', "_")
 }
 
 /// Roles must alternate, and a call's results must open the very next message.
@@ -70,8 +72,9 @@ fn messages(prompt: &Prompt) -> Vec<Value> {
                         match block {
                             Block::Text(text) => json!({ "type": "text", "text": text }),
                             Block::Reasoning(block) => block.clone(),
+                            Block::Phase(_) => continue,
                             Block::Call(call) => {
-                                json!({ "type": "tool_use", "id": call.id, "name": call.name, "input": call.parsed().unwrap_or_default() })
+                                json!({ "type": "tool_use", "id": plain_id(call), "name": call.name, "input": call.parsed().unwrap_or_default() })
                             }
                         },
                     );
@@ -79,7 +82,7 @@ fn messages(prompt: &Prompt) -> Vec<Value> {
                 for (call, (text, is_error)) in reply.calls().zip(results) {
                     add(
                         "user",
-                        json!({ "type": "tool_result", "tool_use_id": call.id, "content": text, "is_error": is_error }),
+                        json!({ "type": "tool_result", "tool_use_id": plain_id(call), "content": text, "is_error": is_error }),
                     );
                 }
             }
@@ -170,6 +173,7 @@ impl Format for Reader {
                     id: text_of(&block["id"]).into(),
                     name: text_of(&block["name"]).into(),
                     arguments,
+                    ..Call::default()
                 }))
             }
             _ => None,
@@ -178,7 +182,7 @@ impl Format for Reader {
             blocks: self.blocks.into_values().filter_map(block).collect(),
             finish,
             tokens,
-            model: String::new(),
+            context: String::new(),
         })
     }
 }

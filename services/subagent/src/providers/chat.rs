@@ -52,7 +52,14 @@ pub fn body(prompt: &Prompt, base_url: &str) -> Value {
 
 fn assistant(prompt: &Prompt, reply: &Reply) -> Value {
     let mut message = json!({ "role": "assistant", "content": Some(reply.text()).filter(|text| !text.is_empty()) });
-    let call = |call: &Call| json!({ "id": call.id, "type": "function", "function": { "name": call.name, "arguments": call.valid_arguments() } });
+
+    let call = |call: &Call| {
+        let mut written = json!({ "id": call.id, "type": "function", "function": { "name": call.name, "arguments": call.valid_arguments() } });
+        if !call.extra_content.is_null() {
+            written["extra_content"] = call.extra_content.clone();
+        }
+        written
+    };
     if reply.calls().next().is_some() {
         message["tool_calls"] = reply.calls().map(call).collect();
         // Servers that stream their reasoning want it back with the calls that it led to.
@@ -89,6 +96,9 @@ impl Reader {
                 *field = given.into();
             }
         }
+        if piece["extra_content"].is_object() {
+            call.extra_content = piece["extra_content"].clone();
+        }
         match &piece["function"]["arguments"] {
             Value::Null => {}
             Value::String(more) => call.arguments.push_str(more),
@@ -109,7 +119,7 @@ impl Format for Reader {
                 input: count_of(&usage["prompt_tokens"]),
                 output: count_of(&usage["completion_tokens"]),
                 cache_read,
-                cache_write: 0,
+                cache_write: count_of(&usage["prompt_tokens_details"]["cache_write_tokens"]),
             };
         }
         let delta = &choice["delta"];
@@ -138,6 +148,6 @@ impl Format for Reader {
             (!self.reasoning.is_empty()).then(|| Block::Reasoning(json!({ "reasoning_content": self.reasoning })));
         let blocks =
             reasoning.into_iter().chain([Block::Text(self.text)]).chain(self.calls.into_values().map(Block::Call));
-        Some(Reply { blocks: blocks.collect(), finish: self.finish?, tokens: self.tokens, model: String::new() })
+        Some(Reply { blocks: blocks.collect(), finish: self.finish?, tokens: self.tokens, context: String::new() })
     }
 }

@@ -16,7 +16,9 @@ const OVERFLOW_SIGNS: [&str; 7] = [
     "request_too_large",
 ];
 /// A 429 that waiting will not cure, and errors in a stream that are the request's own fault.
-const HOPELESS_SIGNS: [&str; 6] = [
+const HOPELESS_SIGNS: [&str; 8] = [
+    "_policy",
+    "data_residency",
     "insufficient_quota",
     "invalid_request",
     "invalid_prompt",

@@ -40,16 +40,19 @@ pub struct Prompt<'a> {
     pub system: &'a str,
     pub messages: Vec<Message<'a>>,
     pub tools: &'a [Tool],
+    /// Differs whenever the model, the system prompt, the tools or the start of the history does. Providers sign
+    /// reasoning together with those, and refuse it in any other setting.
+    pub context: String,
 }
 
 impl Prompt<'_> {
-    /// A reply's blocks as they may be sent back: reasoning only to its own model, and no blank text.
+    /// A reply's blocks as they may be sent back: reasoning only into its own context, and no blank text.
     fn blocks<'r>(&self, reply: &'r Reply) -> impl Iterator<Item = &'r Block> + use<'r> {
-        let own = reply.model == self.route.name();
+        let own = reply.context == self.context;
         reply.blocks.iter().filter(move |block| match block {
             Block::Reasoning(_) => own,
             Block::Text(text) => !text.trim().is_empty(),
-            Block::Call(_) => true,
+            Block::Phase(_) | Block::Call(_) => true,
         })
     }
 
@@ -59,7 +62,7 @@ impl Prompt<'_> {
             Ok(..4096) => "low",
             Ok(4096..16384) => "medium",
             Ok(_) => "high",
-            Err(_) if effort == "max" => "xhigh",
+
             Err(_) => effort,
         })
     }
@@ -109,7 +112,7 @@ impl Http {
         stall: Duration,
         on_text: F,
     ) -> impl Future<Output = Result<Reply, Failure>> + use<'a, F> {
-        let (base, model) = (&endpoint.base_url, prompt.route.name());
+        let (base, context) = (&endpoint.base_url, prompt.context.clone());
         let (url, body, format): (_, _, Box<dyn Format>) = match endpoint.api {
             Api::Anthropic => (
                 format!("{}/v1/messages", base.trim_end_matches("/v1")),
@@ -142,7 +145,7 @@ impl Http {
             let reply = receive(request, format, stall, on_text)
                 .await
                 .map_err(|failure| failure.without(endpoint.key.as_deref()))?;
-            Ok(Reply { model, ..reply })
+            Ok(Reply { context, ..reply })
         }
     }
 }
@@ -160,17 +163,17 @@ async fn receive(
     if !response.status().is_success() {
         return Err(timeout(stall, Failure::of_response(response)).await.map_err(stalled)?);
     }
-    let mut received = 0;
-    let bytes = response.bytes_stream().map(|bytes| {
-        received += bytes.as_ref().map_or(0, |bytes| bytes.len());
-        if received > LONGEST_STREAM {
-            Err(Failure::fatal("the provider's reply is longer than 128 MiB".into()))
-        } else {
-            bytes.map_err(Failure::of_transport)
+    // Any bytes count as life, since some servers send only comments while the model thinks.
+    let bytes = futures::stream::try_unfold((response, 0), async |(mut response, received)| {
+        match timeout(stall, response.chunk()).await.map_err(stalled)?.map_err(Failure::of_transport)? {
+            Some(_) if received > LONGEST_STREAM => {
+                Err(Failure::fatal("the provider's reply is longer than 128 MiB".into()))
+            }
+            bytes => Ok(bytes.map(|bytes| (bytes.clone(), (response, received + bytes.len())))),
         }
     });
-    let (mut events, mut text) = (std::pin::pin!(bytes.eventsource()), String::new());
-    while let Some(event) = timeout(stall, events.next()).await.map_err(stalled)? {
+    let (mut events, mut text) = (std::pin::pin!(bytes.fuse().eventsource().fuse()), String::new());
+    while let Some(event) = events.next().await {
         let data = match event {
             Ok(event) => event.data,
             Err(eventsource_stream::EventStreamError::Transport(failure)) => return Err(failure),
@@ -195,8 +198,6 @@ async fn receive(
     if reply.finish != Finish::Done {
         // A call that was cut short must not run, and reasoning with nothing after it cannot be sent back.
         reply.blocks.retain(|block| matches!(block, Block::Text(_)));
-    } else if reply.calls().next().is_none() && reply.text().trim().is_empty() {
-        return Err(Failure::passing("the model's reply was empty".into()));
     }
     Ok(reply)
 }

@@ -11,11 +11,19 @@ pub fn body(prompt: &Prompt) -> Value {
         match message {
             Message::User(text) => input.push(json!({ "role": "user", "content": text })),
             Message::Step(reply, results) => {
-                input.extend(prompt.blocks(reply).map(|block| match block {
-                    Block::Text(text) => json!({ "role": "assistant", "content": text }),
-                    Block::Reasoning(item) => item.clone(),
-                    Block::Call(call) => json!({ "type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.valid_arguments() }),
-                }));
+                let mut phase = None;
+                for block in prompt.blocks(reply) {
+                    input.push(match (block, phase) {
+                        (Block::Text(text), None) => json!({ "role": "assistant", "content": text }),
+                        (Block::Text(text), Some(phase)) => json!({ "role": "assistant", "content": text, "phase": phase }),
+                        (Block::Reasoning(item), _) => item.clone(),
+                        (Block::Call(call), _) => json!({ "type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.valid_arguments() }),
+                        (Block::Phase(next), _) => {
+                            phase = Some(next);
+                            continue;
+                        }
+                    });
+                }
                 input.extend(reply.calls().zip(results).map(
                     |(call, (text, _))| json!({ "type": "function_call_output", "call_id": call.id, "output": text }),
                 ));
@@ -76,9 +84,10 @@ impl Format for Reader {
                 "function_call" => {
                     let [id, name, arguments] =
                         ["call_id", "name", "arguments"].map(|field| text_of(&item[field]).into());
-                    reply.blocks.push(Block::Call(Call { id, name, arguments }));
+                    reply.blocks.push(Block::Call(Call { id, name, arguments, ..Call::default() }));
                 }
                 "message" => {
+                    reply.blocks.extend(item["phase"].as_str().map(|phase| Block::Phase(phase.into())));
                     for part in item["content"].as_array().into_iter().flatten() {
                         reply.finish = if part["type"] == "refusal" { Finish::Refusal } else { reply.finish };
                         reply.blocks.push(Block::Text([text_of(&part["text"]), text_of(&part["refusal"])].concat()));
@@ -100,7 +109,7 @@ impl Format for Reader {
             input: count_of(&usage["input_tokens"]),
             output: count_of(&usage["output_tokens"]),
             cache_read,
-            cache_write: 0,
+            cache_write: count_of(&usage["input_tokens_details"]["cache_write_tokens"]),
         };
         Some(reply)
     }

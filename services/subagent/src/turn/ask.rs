@@ -52,16 +52,21 @@ impl Turn<'_> {
         loop {
             let route = self.pin.route();
             let prompt = match aside {
-                Some((system, text)) => Prompt { route, system, messages: vec![Message::User(text)], tools: &[] },
+                Some((system, text)) => {
+                    Prompt { route, system, messages: vec![Message::User(text)], tools: &[], context: String::new() }
+                }
                 None => Prompt {
                     route,
                     system: &self.pin.persona,
                     messages: history::messages(&self.entries),
                     tools: &self.tools,
+                    context: format!("{}@{}", self.setting, history::base(&self.entries).1),
                 },
             };
             let show = |text: &str| {
-                aside.is_none().then(|| service.records.extend_draft(&self.pin.child_id, text)).unwrap_or_default()
+                if aside.is_none() {
+                    service.records.extend_draft(&self.pin.child_id, text)
+                }
             };
             let (cause, asked) =
                 match service.http.complete(&self.endpoint, prompt, self.settings.stall_timeout.0, show).await {
@@ -97,7 +102,7 @@ impl Turn<'_> {
         }
     }
 
-    /// Providers refuse a history in which a call's id is missing or repeated, or an id or a name is oddly spelled.
+    /// Providers refuse a history in which a call's id is missing or repeated, or a name is oddly spelled.
     fn mend_calls(&self, reply: &mut Reply) {
         let plain = |text: &str| {
             (1..=64).contains(&text.len())
@@ -107,13 +112,7 @@ impl Turn<'_> {
             self.entries.iter().filter_map(Entry::reply).flat_map(Reply::calls).map(|call| call.id.clone()).collect();
         for (index, block) in reply.blocks.iter_mut().enumerate() {
             let Block::Call(call) = block else { continue };
-            // Some models count on their own form of id, such as `functions.Bash:0`, so only Anthropic's rule is strict.
-            let acceptable = if self.endpoint.api == sidework_settings::Api::Anthropic {
-                plain(&call.id)
-            } else {
-                !call.id.is_empty()
-            };
-            if !acceptable || !used.insert(call.id.clone()) {
+            if call.id.is_empty() || !used.insert(call.id.clone()) {
                 call.id = format!("call_{}_{index}", self.entries.len());
             }
             if !plain(&call.name) {

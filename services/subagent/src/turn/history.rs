@@ -28,7 +28,7 @@ pub fn messages(entries: &[Entry]) -> Vec<Message<'_>> {
     for entry in &entries[from..] {
         match (entry, messages.last_mut()) {
             (Entry::User { text, .. }, _) if !text.trim().is_empty() => messages.push(Message::User(text)),
-            (Entry::Assistant(reply), last) if reply.calls().next().is_some() || !reply.text().trim().is_empty() => {
+            (Entry::Assistant(reply), last) if !reply.is_empty() => {
                 // A conversation must open with the user, though a host's history need not.
                 let opening = last.is_none().then_some(Message::User("(The conversation begins.)"));
                 messages
@@ -47,7 +47,7 @@ pub fn size(entry: &Entry) -> usize {
     let block = |block: &Block| match block {
         Block::Text(text) => text.len(),
         Block::Call(call) => call.arguments.len() + 64,
-        Block::Reasoning(_) => 0,
+        Block::Reasoning(_) | Block::Phase(_) => 0,
     };
     match entry {
         Entry::User { text, .. } | Entry::ToolResult { text, .. } => text.len() + 32,

@@ -7,6 +7,7 @@ mod history;
 mod structured;
 mod tools;
 
+use sha2::{Digest, Sha256};
 use sidework_client::call;
 use sidework_proto::{Result, json, v1::*};
 use sidework_serving::crash_point;
@@ -29,6 +30,8 @@ struct Turn<'a> {
     settings: Subagents,
     endpoint: Endpoint,
     tools: Vec<Tool>,
+    /// A digest of the model, the system prompt and the tools.
+    setting: String,
     structured: Option<Structured>,
     /// The whole transcript. An entry's position is its index plus one.
     entries: Vec<Entry>,
@@ -68,7 +71,7 @@ pub async fn run(claim: &Claim) -> Result<()> {
         let failed = outcome.outcome == WorkOutcome::Failed;
         let result = if failed { history::digest(turn.own()) } else { outcome.result };
         crash_point("subagent-before-settle");
-        if claim.settle(Outcome { result, ..outcome }, turn.inbox_position()).await? {
+        if claim.settle(Outcome { result, ..outcome }, Some(turn.inbox_position())).await? {
             return Ok(());
         }
         if failed {
@@ -92,9 +95,16 @@ impl<'a> Turn<'a> {
             Tool::new(tool.name, tool.description, &json::from_struct(tool.input_schema.unwrap_or_default()))
         });
         let endpoint = Models::new(&settings).endpoint(pin.route())?;
+        let tools: Vec<Tool> = tools.chain(pin.output_schema.as_ref().map(structured::tool)).collect();
+        let mut digest = Sha256::new().chain_update(pin.route().name()).chain_update(&pin.persona);
+        tools
+            .iter()
+            .flat_map(|tool| [&tool.name, &tool.description, tool.schema.get()])
+            .for_each(|part| digest.update(part));
         let mut turn = Turn {
             claim,
-            tools: tools.chain(pin.output_schema.as_ref().map(structured::tool)).collect(),
+            tools,
+            setting: hex::encode(&digest.finalize()[..8]),
             window: pin.route().context_window.unwrap_or_else(|| compaction::usual_window(endpoint.api)),
             endpoint,
             structured,
@@ -160,6 +170,12 @@ impl<'a> Turn<'a> {
         }
     }
 
+    async fn remind(&mut self, text: String) -> Result<Option<Outcome>> {
+        self.append(vec![Entry::User { text: format!("<system-reminder>{text}</system-reminder>"), inbox_position: 0 }])
+            .await
+            .map(|()| None)
+    }
+
     /// The turn's outcome, if the model has had its last word.
     async fn conclusion(&mut self) -> Result<Option<Outcome>> {
         let Some((_, reply)) = transcript::open_step(&self.entries) else { return Ok(None) };
@@ -171,13 +187,21 @@ impl<'a> Turn<'a> {
             (Finish::Refusal, _) => {
                 Ok(Some(Outcome::failed("refusal", "refusal: the model or its provider declined to go on")))
             }
+            (Finish::Done, None) if reply.is_empty() => {
+                // Models do this after a tool's result, and asking the same again gets the same.
+                if self.stint().iter().filter_map(Entry::reply).filter(|reply| reply.is_empty()).count() > 2 {
+                    return Ok(Some(Outcome::failed(
+                        "error",
+                        "the model's replies were empty, even when it was asked again",
+                    )));
+                }
+                self.remind("Your reply was empty. Go on, or give your final answer.".into()).await
+            }
             (Finish::Done, None) => Ok(reply.calls().next().is_none().then(|| Outcome::succeeded(reply.text()))),
             (Finish::Done, Some(structured)) => match structured.judge(reply, self.stint()) {
                 structured::Verdict::Over(outcome) => Ok(Some(outcome)),
                 structured::Verdict::Continue => Ok(None),
-                structured::Verdict::Remind(text) => {
-                    self.append(vec![Entry::User { text, inbox_position: 0 }]).await.map(|()| None)
-                }
+                structured::Verdict::Remind(text) => self.remind(text).await,
             },
         }
     }

@@ -1,8 +1,11 @@
 //! Running the calls of the model's last reply, each exactly once.
 
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use sidework_output::prefix;
-use sidework_proto::{Result, json, v1::CallToolRequest};
+use sidework_proto::{
+    Result, json,
+    v1::{CallToolRequest, RenewClaimRequest},
+};
 use sidework_serving::crash_point;
 
 use super::{Turn, history, structured};
@@ -12,8 +15,20 @@ use crate::{
 };
 
 const AT_ONCE: usize = 32;
+/// Usage is reported at each step, and besides when its calls take longer than this.
+const SLOW: std::time::Duration = std::time::Duration::from_millis(200);
 
 impl Turn<'_> {
+    async fn report_waiting(&self) -> Result<()> {
+        let tools: std::collections::BTreeSet<_> =
+            transcript::unanswered(&self.entries).into_iter().map(|(_, call)| call.name).collect();
+        let activity = Some(format!("Waiting for {}", Vec::from_iter(tools).join(", ")));
+        self.claim
+            .renew(RenewClaimRequest { usage: Some(transcript::usage(self.own())), activity, ..Default::default() })
+            .await
+            .map(drop)
+    }
+
     /// Calls run together, except that an edit runs alone and in its place, since what follows may depend on it.
     pub(super) async fn run_calls(&mut self) -> Result<()> {
         let Some((step, _)) = transcript::open_step(&self.entries) else { return Ok(()) };
@@ -31,7 +46,16 @@ impl Turn<'_> {
             };
             let mut results =
                 stream::iter(group.iter().map(run).collect::<Vec<_>>()).buffer_unordered(AT_ONCE).ready_chunks(AT_ONCE);
-            while let Some(done) = results.next().await {
+            let mut slow = std::pin::pin!(tokio::time::sleep(SLOW).fuse());
+            loop {
+                let done = tokio::select! {
+                    done = results.next() => done,
+                    () = &mut slow => {
+                        self.report_waiting().await?;
+                        continue;
+                    }
+                };
+                let Some(done) = done else { break };
                 let longest = self.longest_result();
                 let entry = |(index, tool, text, is_error): (usize, String, String, bool)| Entry::ToolResult {
                     index,

@@ -2,11 +2,11 @@
 
 use futures::{Stream, TryStreamExt};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+
 use sha2::{Digest, Sha256};
 use sidework_client::{Client, call};
 use sidework_proto::{
-    Error, Reason, Result, fail, json,
+    Error, Reason, Result, fail,
     v1::{start_task_request::Spec, *},
 };
 
@@ -39,25 +39,29 @@ impl Progress {
 }
 
 impl Ask {
-    /// Reading the schema and writing it again puts its keys in order.
-    pub fn digest(&mut self) -> String {
-        if let Some(mut schema) = self.schema.as_deref().and_then(|schema| serde_json::from_str::<Value>(schema).ok()) {
-            schema.sort_all_objects();
-            self.schema = Some(schema.to_string());
-        }
-        hex::encode(Sha256::digest(serde_json::to_vec(self).unwrap_or_default()))
+    /// The order of a schema's keys makes no difference to it.
+    pub fn digest(&self) -> String {
+        let mut canonical = serde_json::json!(self);
+        canonical["schema"] = self
+            .schema
+            .as_deref()
+            .and_then(|schema| serde_json::from_str(schema).ok())
+            .unwrap_or(canonical["schema"].take());
+        canonical.sort_all_objects();
+        hex::encode(Sha256::digest(canonical.to_string()))
     }
 
-    fn into_spec(self) -> Result<AgentSpec> {
-        let output_schema = match self.schema.map(|schema| serde_json::from_str::<Value>(&schema)) {
-            None => None,
-            Some(Ok(schema)) if json::depth(&schema) <= json::MAX_DEPTH => {
-                schema.as_object().cloned().map(json::to_struct)
-            }
-            Some(_) => fail!(TooLarge, "the schema nests more than {} levels deep", json::MAX_DEPTH),
-        };
-        let Ask { prompt, model, effort, agent_type: subagent_type, isolation, .. } = self;
-        Ok(AgentSpec { prompt, model, effort, subagent_type, isolation, output_schema, ..Default::default() })
+    fn into_spec(self) -> AgentSpec {
+        let Ask { prompt, schema, model, effort, agent_type: subagent_type, isolation } = self;
+        AgentSpec {
+            prompt,
+            model,
+            effort,
+            subagent_type,
+            isolation,
+            output_schema: schema.unwrap_or_default(),
+            ..Default::default()
+        }
     }
 }
 
@@ -73,14 +77,13 @@ fn thrown(error: Error, fatal: bool) -> Result<Answer> {
 pub fn agent(acting: Client, number: i32, label: String, ask: Ask) -> impl Stream<Item = Result<Progress>> {
     async_stream::try_stream! {
         let structured = ask.schema.is_some();
-        let request = ask.into_spec().map(|spec| StartTaskRequest {
+        let mut events = Box::pin(acting.run(StartTaskRequest {
             request_id: format!("call-{number}"),
             description: label.replace('\0', ""),
             run_in_background: Some(false),
-            spec: Some(Spec::Agent(spec)),
+            spec: Some(Spec::Agent(ask.into_spec())),
             ..Default::default()
-        });
-        let mut events = Box::pin(futures::stream::iter([request.map(|request| acting.run(request))]).try_flatten());
+        }));
         let mut output = Vec::new();
         loop {
             match events.try_next().await.and_then(|event| event.ok_or_else(|| Reason::Internal.error("the agent's stream ended early"))) {

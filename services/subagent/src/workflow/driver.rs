@@ -85,7 +85,7 @@ pub async fn run(claim: &Claim) -> Result<()> {
     if under_way > 0 {
         cancel(claim).await?;
     }
-    claim.settle(outcome.map_or_else(|error| Outcome::failed("error", error), Outcome::succeeded), 0).await.map(drop)
+    claim.settle(outcome.map_or_else(|error| Outcome::failed("error", error), Outcome::succeeded), None).await.map(drop)
 }
 
 /// Notes the end of the agents that a run leaves unfinished. The coordinator stops them. Returns the run's output.
@@ -161,7 +161,7 @@ impl<'a> Run<'a> {
             }
             Request::Timer { id, millis } => drop(self.open.insert(id, Open::Timer(Duration::from_millis(millis)))),
             Request::Script { id, name, path } => drop(self.open.insert(id, Open::Script { name, path })),
-            Request::Agent { id, label, phase, mut ask } => {
+            Request::Agent { id, label, phase, ask } => {
                 let digest = ask.digest();
                 let occurrence = self.occurrences.entry(digest.clone()).and_modify(|count| *count += 1).or_insert(1);
                 let key = format!("{digest}#{occurrence}");

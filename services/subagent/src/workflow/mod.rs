@@ -39,19 +39,21 @@ pub async fn prepare(service: &Service, request: PrepareRunRequest) -> Result<Pr
     let engine = engine::Engine::start(&service.settings.load()?.workflows)?;
     engine.check(body, source.clone()).await.map_err(faulty)?;
     let resume_of = Some(spec.resume_from_run_id).filter(|run_id| !run_id.is_empty());
-    if let Some(run_id) = &resume_of
-        && service.records.document::<serde::de::IgnoredAny>(run_id).await?.is_none()
-    {
-        fail!(WorkflowNotFound, "the journal of {run_id} is gone; leave resume_from_run_id out to start afresh");
+    let mut args = spec
+        .args
+        .map(|args| json::from_value(args).to_string())
+        .or(Some(spec.args_json).filter(|text| !text.is_empty()));
+    if let Some(Err(error)) = args.as_deref().map(serde_json::from_str::<serde::de::IgnoredAny>) {
+        fail!(InvalidArgument, "args is not JSON ({error}); a string needs its quotes");
     }
-    let args = spec.args.map(|args| json::from_value(args).to_string());
-    let launch = Launch {
-        script: spec.script,
-        source,
-        args,
-        token_budget: Some(spec.token_budget).filter(|tokens| *tokens > 0),
-        resume_of,
-    };
+    let mut token_budget = Some(spec.token_budget).filter(|tokens| *tokens > 0);
+    if let Some(run_id) = &resume_of {
+        let Some(earlier) = service.records.document::<Launch>(run_id).await? else {
+            fail!(WorkflowNotFound, "the journal of {run_id} is gone; leave resume_from_run_id out to start afresh")
+        };
+        (args, token_budget) = (args.or(earlier.args), token_budget.or(earlier.token_budget));
+    }
+    let launch = Launch { script: spec.script, source, args, token_budget, resume_of };
     service.records.create::<Line>(&request.run_id, &launch, &[]).await?;
     Ok(PrepareRunResponse { name: meta.name, description: meta.description })
 }

@@ -25,6 +25,7 @@
     (error instanceof RangeError && /call stack/.test(error.message));
   const nullUnlessFatal = (error) => {
     if (isFatal(error)) throw error;
+    log("An item became null because it threw:", error);
     return null;
   };
   const count = (counter, limit, what) => {

@@ -35,6 +35,7 @@ struct Letter {
     timing: Timing,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each call, and it is never stored")]
 enum Step {
     Sent(SendMessageResponse),
     /// Its turn is ending, and can read nothing more.

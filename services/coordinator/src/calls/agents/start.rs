@@ -58,7 +58,7 @@ fn check(caller: &Caller, spec: &AgentSpec) -> Result<()> {
     checks::size("prompt", spec.prompt.len(), checks::PROMPT)?;
     checks::size("history", spec.history.iter().map(Message::encoded_len).sum(), checks::PROMPT)?;
     checks::size("definition", spec.definition.len(), checks::COMMAND)?;
-    checks::size("output_schema", spec.output_schema.as_ref().map_or(0, Message::encoded_len), checks::COMMAND)?;
+    checks::size("output_schema", spec.output_schema.len(), checks::COMMAND)?;
     checks::text("subagent_type", &spec.subagent_type, checks::LINE).and(checks::label("model", &spec.model))?;
     checks::count("max_steps", spec.max_steps).and(checks::count("token_budget", spec.token_budget))?;
     if spec.prompt.trim().is_empty() {
