@@ -1,0 +1,109 @@
+//! The command line. A task's terminal stands in for the person's.
+
+use crate::prelude::*;
+
+/// Runs a `sidework` command line on a terminal, and returns the task that holds it.
+pub async fn on_terminal(server: &Server, arguments: &str) -> String {
+    let env = [("SIDEWORK_STATE_DIR".into(), server.state.to_str().unwrap().into())].into();
+    let spec = ProcessSpec {
+        terminal: Some(TerminalSize::default()),
+        env,
+        ..process(&format!("{} {arguments}", binary().display()))
+    };
+    server.spawn(StartTaskRequest { session_id: "person".into(), ..request(Spec::Process(spec)) }).await.task_id
+}
+
+pub async fn type_in(server: &Server, task_id: &str, keys: &'static str) {
+    rpc!(server, tasks.write_input, WriteInputRequest { task_id: task_id.into(), data: keys.into() }).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_server_is_started_on_demand_and_each_caller_brings_its_own_folder_and_environment() {
+    let mut server = Server::prepare("");
+    server.env.push(("WHO".into(), "first".into()));
+    let raced = join_all((0..3).map(|_| server.cli(&["run", "echo $WHO; exit 3"]))).await;
+    assert_eq!(raced, vec![(3, "first\n".into(), "".into()); 3]);
+    server.env.extend([("WHO".into(), "second".into()), ("MY_TOKEN".into(), "t".into())]);
+    server.write("sub/file", "");
+    assert_eq!(server.cli(&["run", "-C", "sub", "echo $WHO$MY_TOKEN ${PWD##*/}"]).await.1, "second sub\n");
+    assert_eq!(server.cli(&["run", "-e", "MY_TOKEN", "sh", "-c", "echo $MY_TOKEN $0", "a  b"]).await.1, "t a b\n");
+    assert_eq!(server.git(&format!("umask 027; {} run umask", binary().display())), "0027\n");
+    assert_eq!(server.cli(&["shutdown"]).await.0, 0);
+    assert_eq!(server.cli(&["shutdown"]).await.1, "No server is running.\n");
+}
+
+#[tokio::test]
+async fn the_task_commands_work_together() {
+    let server = Server::start().await;
+    let id = server.cli(&["start", "-d", "red \x1b[31m", "echo up; sleep 120"]).await.1.trim_end().to_owned();
+    assert_eq!(server.cli(&["wait", &id, "--pattern", "u."]).await, (0, "up\n".into(), "".into()));
+    assert_has!(server.cli(&["tasks"]).await.1, format!("{id}  running"), "red \\u{1b}[31m");
+    let listed: serde_json::Value = serde_json::from_str(&server.cli(&["tasks", "--json"]).await.1).unwrap();
+    assert_eq!(
+        (&listed["tasks"][0]["taskId"], &listed["tasks"][0]["status"]),
+        (&json!(id), &json!("TASK_STATUS_RUNNING"))
+    );
+    assert_eq!(
+        (server.cli(&["output", &id]).await.1.as_str(), server.cli(&["wait", "--timeout", "10ms"]).await.0),
+        ("up\n", 124)
+    );
+    assert_eq!(server.cli(&["stop", &id, "--reason", "done"]).await.1, format!("{id} killed: done\n"));
+    assert_eq!(
+        (server.cli(&["wait", &id]).await.0, server.cli(&["output", "-f", &id]).await.1.as_str()),
+        (143, "up\n")
+    );
+    assert_eq!((server.notified().await.len(), server.cli(&["wait"]).await.1.as_str()), (1, "Nothing is running.\n"));
+    assert_eq!(server.cli(&["run", "--timeout", "10ms", "exec sleep 120"]).await.0, 124);
+    assert_eq!(server.cli(&["run", "--separate-stderr", "echo o; echo e >&2"]).await, (0, "o\n".into(), "e\n".into()));
+    let (code, _, said) = server.cli(&["stop", "bash-00000000"]).await;
+    assert!(code == 125 && said.contains("TASK_NOT_FOUND"));
+}
+
+#[tokio::test]
+async fn it_reaches_a_remote_server_and_fits_into_a_pipeline() {
+    let mut server = Server::start().await;
+    let token = server.cli(&["token"]).await.1;
+    server.env.extend([("SIDEWORK_ADDR".into(), server.address.clone()), ("SIDEWORK_TOKEN".into(), token)]);
+    let sidework = binary().display().to_string();
+    assert_eq!(server.git(&format!("seq 3 | {sidework} run -i 'tac'; {sidework} run yes | head -1")), "3\n2\n1\ny\n");
+    assert_eq!(server.active().await, [], "a command whose reader has gone is stopped");
+}
+
+#[tokio::test]
+async fn ctrl_c_stops_the_command_and_ctrl_b_detaches_it() {
+    let server = Server::start().await;
+    let person = on_terminal(&server, "run 'echo up; sleep 120'").await;
+    server.printed(&person, "up").await;
+    type_in(&server, &person, "\x03").await;
+    let (interrupted, shown) = server.ended(&person).await;
+    assert!(
+        shown.text.contains("killed: interrupted") && interrupted.process().unwrap().signal == 2,
+        "{interrupted:?} {shown:?}"
+    );
+    assert_eq!(server.active().await, []);
+
+    let person = on_terminal(&server, "run 'echo up; sleep 120'").await;
+    server.printed(&person, "up").await;
+    type_in(&server, &person, "\x02").await;
+    assert_has!(server.ended(&person).await.1.text, "goes on in the background");
+    assert_eq!(server.active().await[0].background_reason(), BackgroundReason::Detached);
+}
+
+#[tokio::test]
+async fn attach_shows_the_screen_passes_keys_and_can_leave() {
+    let server = Server::start().await;
+    let id = server
+        .cli(&["start", "-t", "echo earlier; while read line; do echo \"got $line\"; done"])
+        .await
+        .1
+        .trim_end()
+        .to_owned();
+    server.printed(&id, "earlier").await;
+    let person = on_terminal(&server, &format!("attach {id}")).await;
+    server.printed(&person, "earlier").await;
+    type_in(&server, &person, "hi\r").await;
+    server.printed(&person, "got hi").await;
+    type_in(&server, &person, "\x1d").await;
+    assert_has!(server.ended(&person).await.1.text, "is still running");
+    assert!(server.get(&id).await.is_running());
+}

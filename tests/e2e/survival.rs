@@ -1,0 +1,250 @@
+//! `kill -9` of any part, at any instant, costs no command, output or result.
+
+use sidework_proctree::Process;
+
+use crate::prelude::*;
+
+fn keeper_of(task: &Task) -> Process {
+    let keeper = Process::read(Process::read(task.process().unwrap().pid).unwrap().parent).unwrap();
+    assert_eq!(keeper.name, "sidework-keeper");
+    keeper
+}
+
+#[tokio::test]
+async fn commands_go_on_and_those_that_end_meanwhile_keep_their_true_exit() {
+    let mut server = Server::start().await;
+    let earlier = server.stop(&server.spawn(shell("sleep 120")).await.task_id).await;
+    let lasting = server
+        .spawn(shell(&format!("echo x >> count; echo before; {}; echo during; touch wrote; sleep 120", gate("go"))))
+        .await;
+    let ending = server
+        .spawn(StartTaskRequest { timeout: millis(2500), ..shell(&format!("{}; echo last; exit 7", gate("go"))) })
+        .await;
+    let overdue = server.spawn(StartTaskRequest { timeout: millis(2500), ..shell("sleep 120") }).await;
+    server.kill_all().await;
+    server.write("go", "");
+    let deadline = sidework_proto::time::instant(&overdue.deadline.unwrap());
+    eventually(async || server.work("wrote").exists() && sidework_proto::time::now() > deadline, |done| *done).await;
+
+    // A copy stands for an upgrade: the keepers now belong to another binary.
+    server.binary = server.root.join("sidework");
+    assert!(std::process::Command::new("cp").arg(binary()).arg(&server.binary).status().unwrap().success());
+    server.launch().await;
+    let (ended, output) = server.ended(&ending.task_id).await;
+    assert_eq!(
+        (ended.status(), ended.process().unwrap().exit_code, output.text.as_str()),
+        (TaskStatus::Failed, Some(7), "last\n")
+    );
+    assert!(
+        sidework_proto::time::instant(&ended.ended_at.unwrap()) < deadline,
+        "it ended when it exited, not when that was heard"
+    );
+    assert_eq!(server.ended(&overdue.task_id).await.0.status(), TaskStatus::TimedOut);
+    assert_eq!((server.get(&earlier.task_id).await, server.notified().await.len()), (earlier, 3));
+    assert_eq!(
+        (server.view(&lasting.task_id).await.text.as_str(), server.read("count").as_str()),
+        ("before\nduring\n", "x\n")
+    );
+    assert_eq!((server.stop(&lasting.task_id).await.status(), server.strays().len()), (TaskStatus::Killed, 0));
+}
+
+#[tokio::test]
+async fn a_crash_at_each_step_of_a_command_runs_it_once_and_tells_it_once() {
+    let server = Server::start().await;
+    let points = [
+        "coordinator-after-start-commit",
+        "runner-before-spawn",
+        "runner-after-spawn",
+        "runner-before-exit-report",
+        "coordinator-before-ending-commit",
+    ];
+    for (point, background) in points
+        .into_iter()
+        .flat_map(|point| [(point, false), (point, true)])
+        .chain([("coordinator-before-reply", false)])
+    {
+        server.arm(point);
+        let (task, _) = server
+            .run(StartTaskRequest { run_in_background: Some(background), ..shell("echo x >> count; echo out; exit 7") })
+            .await;
+        let (task, output) = server.ended(&task.task_id).await;
+        server.crashed(point).await;
+        assert_eq!(
+            (task.process().unwrap().exit_code, output.text.as_str(), server.read("count").as_str()),
+            (Some(7), "out\n", "x\n"),
+            "{point}"
+        );
+        let ids = server.notified().await;
+        assert_eq!(ids.len(), usize::from(background), "{point}");
+        rpc!(server, sessions.ack_notifications, AckNotificationsRequest { ids }).await.unwrap();
+        server.write("count", "");
+    }
+}
+
+#[tokio::test]
+async fn a_stored_start_runs_even_if_its_caller_never_returns() {
+    let server = Server::start().await;
+    server.arm("coordinator-after-start-commit");
+    server.client.tasks().start_task(behind(shell("echo x >> count"))).await.unwrap_err();
+    eventually(async || server.notified().await.len(), |told| *told == 1).await;
+    assert_eq!(server.read("count"), "x\n");
+}
+
+#[tokio::test]
+async fn a_half_done_kill_and_a_half_done_wait_are_finished() {
+    let mut server = Server::with("[tasks]\nkill_grace = '1s'").await;
+    let task_id = server
+        .spawn(shell("trap 'echo asked' TERM; echo ready; while :; do sleep 0.02; done 2> /dev/null"))
+        .await
+        .task_id;
+    server.printed(&task_id, "ready").await;
+    server.arm("coordinator-after-stop-commit");
+    server
+        .client
+        .tasks()
+        .stop_task(StopTaskRequest { task_id: task_id.clone(), ..Default::default() })
+        .await
+        .unwrap_err();
+    server.restart().await;
+    assert_eq!(server.ended(&task_id).await.0.process().unwrap().signal, 9);
+
+    server.arm("coordinator-after-hand-over");
+    let waited = server.client.wait(WaitForRequest::default()).await.unwrap();
+    server.crashed("coordinator-after-hand-over").await;
+    assert_eq!(
+        (waited.ended[0].task.as_ref().unwrap().status(), server.notified().await),
+        (TaskStatus::Killed, vec![])
+    );
+}
+
+#[tokio::test]
+async fn an_unreachable_runner_loses_nothing_and_a_stop_that_overtakes_a_start_wins() {
+    let server = Server::start().await;
+    let running = server.spawn(shell("sleep 120")).await.task_id;
+    signal(server.service_pid("runner").unwrap(), Signal::SIGSTOP);
+    let task = server.get(&running).await;
+    assert!(task.is_running() && task.unreachable);
+
+    let overtake = async {
+        let task_id = eventually(async || server.active().await, |active| active.len() == 2).await.remove(0).task_id;
+        let stop = tokio::spawn(rpc!(server, tasks.stop_task, StopTaskRequest { task_id }));
+        eventually(async || server.active().await, |active| active[0].stopping).await;
+        server.kill("runner").await;
+        stop.await.unwrap().unwrap()
+    };
+    let ((overtaken, _), _) = tokio::join!(server.run(shell("touch ran")), overtake);
+    assert_eq!((overtaken.status(), server.work("ran").exists()), (TaskStatus::Killed, false));
+    assert!(!server.get(&running).await.unreachable);
+}
+
+#[tokio::test]
+async fn a_killed_keepers_tree_is_swept_before_its_task_is_lost_and_announced_once() {
+    for nursery_too in [false, true] {
+        let mut server = Server::start().await;
+        // With the nursery gone too, only a process that has left every trace behind can escape.
+        let hide = if nursery_too { "" } else { "> /dev/null 2>&1" };
+        let task = server
+            .spawn(shell(&format!(
+                "echo kept; (setsid sh -c 'echo $$ > kid; exec sleep 120' {hide} &); sleep 120 > /dev/null 2>&1; true"
+            )))
+            .await;
+        let (bystander, _) = (server.spawn(shell("exec sleep 121")).await, server.pid_in("kid").await);
+        let keeper = keeper_of(&task);
+        if nursery_too {
+            signal(keeper.parent, Signal::SIGKILL);
+        }
+        keeper.signal(Signal::SIGKILL as i32);
+        let (lost, output) = server.ended(&task.task_id).await;
+        assert_eq!((lost.status(), output.text.as_str()), (TaskStatus::Lost, "kept\n"));
+        assert_eq!(
+            server.strays().iter().map(|process| process.pid).collect::<Vec<_>>(),
+            [bystander.process().unwrap().pid]
+        );
+        assert_eq!(server.run(shell("echo again")).await.1.text, "again\n");
+
+        server.restart().await;
+        assert_eq!(server.notified().await, [format!("task:{}:lost", task.task_id)]);
+        let opened = rpc!(server, sessions.open_session, OpenSessionRequest {}).await.unwrap();
+        assert_has!(opened.reminder, task.task_id, "was lost", "keeper was killed");
+        rpc!(server, sessions.ack_notifications, AckNotificationsRequest { ids: vec![opened.reminder_id] })
+            .await
+            .unwrap();
+        assert_eq!((server.notified().await, server.active().await.len()), (vec![], 1));
+    }
+}
+
+#[tokio::test]
+async fn a_start_that_was_acknowledged_before_its_refusal_fails_instead_of_vanishing() {
+    let server = Server::start().await;
+    signal(server.service_pid("runner").unwrap(), Signal::SIGSTOP);
+    let task = server.spawn(request(Spec::Process(ProcessSpec { cwd: "missing".into(), ..process("true") }))).await;
+    signal(server.service_pid("runner").unwrap(), Signal::SIGCONT);
+    assert_has!(server.ended(&task.task_id).await.0.stop_reason, "BAD_DIRECTORY");
+    assert_eq!(server.notified().await.len(), 1);
+}
+
+#[tokio::test]
+async fn services_restart_despite_a_broken_settings_file_and_a_deleted_folder() {
+    let server = Server::start().await;
+    let task_id = server.spawn(shell("sleep 120")).await.task_id;
+    server.configure("[models]\na = { modle = 1 }");
+    std::fs::remove_dir(server.work("")).unwrap();
+    join_all(["coordinator", "runner", "subagent"].map(|service| server.kill(service))).await;
+    server.healthy().await;
+    assert_eq!(server.stop(&task_id).await.status(), TaskStatus::Killed);
+    assert_eq!(server.try_run(shell("true")).await.unwrap_err().reason, Reason::BadDirectory);
+}
+
+#[tokio::test]
+async fn a_sweep_finds_the_session_of_a_shell_that_has_died_of_its_broken_pipe() {
+    let mut server = Server::start().await;
+    let task = server.spawn(shell("sleep 120 > /dev/null 2>&1 & while echo x; do sleep 0.02; done")).await;
+    server.printed(&task.task_id, "x\nx\nx").await;
+    let keeper = keeper_of(&task);
+    server.kill_all().await;
+    [keeper.parent, keeper.pid].into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    eventually(async || is_alive(task.process().unwrap().pid), |alive| !alive).await;
+    server.launch().await;
+    assert_eq!((server.ended(&task.task_id).await.0.status(), server.strays().len()), (TaskStatus::Lost, 0));
+}
+
+#[tokio::test]
+async fn a_killed_idle_keeper_costs_no_start() {
+    let server = Server::start().await;
+    server.run(shell("true")).await;
+    server
+        .processes()
+        .iter()
+        .filter(|process| process.name.starts_with("sidework-"))
+        .for_each(|process| process.signal(Signal::SIGKILL as i32));
+    assert_eq!(server.run(shell("echo fine")).await.1.text, "fine\n");
+}
+
+#[tokio::test]
+async fn in_sqlite_a_damaged_record_hides_no_other() {
+    let mut server = Server::start().await;
+    let [good, bad] = [server.spawn(shell("sleep 120")).await.task_id, server.spawn(shell("sleep 120")).await.task_id];
+    server.kill_all().await;
+    server.database("coordinator").execute("UPDATE tasks SET life = '{broken' WHERE id = ?1", [&bad]).unwrap();
+    server.launch().await;
+    assert_eq!(server.active().await.into_iter().map(|task| task.task_id).collect::<Vec<_>>(), [good]);
+    assert_eq!(
+        rpc!(server, tasks.get_task, GetTaskRequest { task_id: bad }).await.unwrap_err().reason,
+        Reason::RecordUnreadable
+    );
+}
+
+#[tokio::test]
+async fn in_sqlite_a_start_left_in_doubt_by_a_reboot_is_lost_and_not_run() {
+    let mut server = Server::start().await;
+    signal(server.service_pid("runner").unwrap(), Signal::SIGSTOP);
+    let task_id = tokio::select! { _ = server.run(behind(shell("touch ran"))) => panic!("the runner is frozen"), task = server.first_active("process") => task.task_id };
+    server.kill_all().await;
+    let (database, boot) = (server.database("coordinator"), sidework_proctree::boot_id().unwrap());
+    let mut facts: Vec<u8> = database.query_row("SELECT facts FROM tasks", [], |row| row.get(0)).unwrap();
+    let at = facts.windows(boot.len()).position(|part| part == boot.as_bytes()).unwrap();
+    facts[at] = b'X';
+    database.execute("UPDATE tasks SET facts = ?1", [facts]).unwrap();
+    server.launch().await;
+    assert_eq!((server.ended(&task_id).await.0.status(), server.work("ran").exists()), (TaskStatus::Lost, false));
+}
