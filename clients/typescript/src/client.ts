@@ -19,7 +19,7 @@ import { durationFromMs } from "@bufbuild/protobuf/wkt";
 import type { ServiceError } from "@grpc/grpc-js";
 
 import { connect, type Connection, type ConnectOptions } from "./connect.js";
-import { localEnv } from "./env.js";
+import { localEnv, localUmask } from "./env.js";
 import { NotSentError, SideworkError, typed, unavailable } from "./error.js";
 import * as v1 from "./gen/v1.js";
 import { isRepeatable, Outage } from "./retry.js";
@@ -307,6 +307,7 @@ export class Client {
     if (this.#local && spec && "cwd" in spec) {
       spec.cwd = resolve(this.#workspace, spec.cwd);
       if (Object.keys(request.baseEnv).length === 0) request.baseEnv = localEnv();
+      if (request.spec.case === "process") request.spec.value.umask ??= localUmask();
     }
     return request;
   }

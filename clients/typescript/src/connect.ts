@@ -113,10 +113,12 @@ async function start(program: string, stateDir: string): Promise<void> {
   const deadline = performance.now() + STARTUP_MS;
   for (;;) {
     // If several clients start one at once, the others' servers give up and the winner's answers.
-    const givenUp = server.exitCode !== null || server.signalCode !== null || performance.now() > deadline;
+    const exited = server.exitCode !== null || server.signalCode !== null;
     if (await answers(stateDir)) return;
-    if (givenUp) {
-      throw unavailable(`the server did not start: ${readFileSync(logPath).subarray(firstLine).toString().trim()}`);
+    const said = readFileSync(logPath).subarray(firstLine).toString().trim();
+    const failed = /^sidework:(?!.*already uses)/m.test(said) || !said.includes("already uses");
+    if ((exited && failed) || performance.now() > deadline) {
+      throw unavailable(`the server did not start: ${said}`);
     }
     await sleep(5);
   }

@@ -1,5 +1,7 @@
 // Which variables a command does not inherit. The rule is the server's, in proto/src/env.rs.
 
+import { readFileSync } from "node:fs";
+
 const SECRET_PART = /SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY|ACCESSKEY|PRIVATEKEY/;
 const SECRET_WORD = /^(KEY|KEYS|PASS|PWD|PAT|AUTH|DSN|JWT|COOKIE)$|TOKEN$/;
 // git fails outright if GIT_CONFIG_COUNT arrives without its GIT_CONFIG_KEY_n.
@@ -9,6 +11,12 @@ const HARMLESS = /^(PWD|SSH_AUTH_SOCK)$|^GIT_CONFIG_KEY_/;
 export function localEnv(): Record<string, string> {
   const variables = Object.entries(process.env).map(([name, value = ""]) => [name, value] as const);
   return Object.fromEntries(variables.filter(([name, value]) => !isWithheld(name.toUpperCase(), value)));
+}
+
+/** `process.umask()` reads it only by setting it, which races with other threads. */
+export function localUmask(): number | undefined {
+  const mask = /^Umask:\s*([0-7]+)/m.exec(readFileSync("/proc/self/status", "utf8"))?.[1];
+  return mask === undefined ? undefined : parseInt(mask, 8);
 }
 
 function isWithheld(name: string, value: string): boolean {

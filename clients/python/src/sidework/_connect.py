@@ -125,10 +125,12 @@ def _start(program: str, state_dir: Path) -> None:
         deadline = time.monotonic() + _STARTUP
         while True:
             # If several clients start one at once, the others' servers give up and the winner's answers.
-            given_up = server.returncode is not None or time.monotonic() > deadline
+            exited = server.returncode is not None
             if _answers(state_dir):
                 return
-            if given_up:
-                log.seek(first_line)
-                raise UnavailableError(f"the server did not start: {log.read().decode(errors='replace').strip()}")
+            log.seek(first_line)
+            said = log.read().decode(errors="replace").strip()
+            failed = any(line.startswith("sidework:") and "already uses" not in line for line in said.splitlines())
+            if (exited and (failed or "already uses" not in said)) or time.monotonic() > deadline:
+                raise UnavailableError(f"the server did not start: {said}")
             time.sleep(0.005)

@@ -22,7 +22,7 @@ from google.protobuf.message import Message
 
 from . import v1
 from ._connect import ConnectOptions, Target
-from ._env import local_env
+from ._env import local_env, local_umask
 from ._retry import NotSentError, Outage, is_repeatable, typed
 from .errors import SideworkError, UnavailableError
 
@@ -333,6 +333,8 @@ class Core(Stubs, ABC):
         if self._target.local and isinstance(spec, v1.ProcessSpec | v1.AgentSpec | v1.WorkflowSpec):
             spec.cwd = os.path.abspath(os.path.join(self._workspace, spec.cwd))
             fields["base_env"] = local_env()
+            if isinstance(spec, v1.ProcessSpec) and not spec.HasField("umask") and (mask := local_umask()) is not None:
+                spec.umask = mask
         return self._filled(kind(**fields))
 
     async def _retry(self, method: "Unary[Q, R]", request: Callable[[], Q], progress: _Progress | None = None) -> R:

@@ -13,6 +13,12 @@ def local_env() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _is_text(name + value) and not _withheld(name, value)}
 
 
+def local_umask() -> int | None:
+    """`os.umask` reads it only by setting it, which races with other threads."""
+    with open("/proc/self/status", "rb") as status:
+        return next((int(line.split()[1], 8) for line in status if line.startswith(b"Umask:")), None)
+
+
 def _is_text(text: str) -> bool:
     # Python keeps bytes that are not UTF-8 as surrogates, which protobuf refuses.
     return not re.search("[\ud800-\udfff]", text)
