@@ -58,7 +58,7 @@ async fn a_promoted_wait_returns_while_the_turn_goes_on() {
             .unwrap()
     };
     let (text, _) = tokio::join!(server.tool_ok("Agent", call("", None)), promote);
-    assert_has!(text, "status: async_launched", "backgrounded_by_user: true");
+    assert_has!(text, "status: async_launched", "backgroundedByUser: true");
     latch.open();
     let (task, _) = server.ended(&field(&text, "task_id")).await;
     assert_eq!((provider.count(), server.notified().await.len()), (1, 1));

@@ -30,6 +30,8 @@ async fn a_tool_loop_runs_with_parallel_calls_reasoning_caps_and_usage() {
         assert_eq!((turn.model.as_str(), usage.steps, usage.output_tokens), ("mock/small", 3, 30));
         assert!(usage.cache_read_tokens > 0 && usage.input_tokens / usage.cache_read_tokens == 2);
 
+        assert_eq!(task.deadline.unwrap().seconds - task.started_at.unwrap().seconds, 2 * 3600);
+
         let last = provider.last();
         assert_has!(last.system, "Always use tabs.", server.work("").display());
         assert_has!(last.body, "sealed", "high", "4096", "small");

@@ -58,8 +58,12 @@ async fn a_pending_stop_shows_and_names_what_survives() {
         server.pid_in("kid").await,
         tokio::spawn(rpc!(server, tasks.stop_task, StopTaskRequest { task_id: task_id.clone() })),
     );
-    let task = eventually(async || server.get(&task_id).await, |task| task.process().unwrap().live_pids == [kid]).await;
-    assert!(task.is_running() && task.stopping);
+    let task = eventually(
+        async || server.get(&task_id).await,
+        |task| task.stopping && task.process().unwrap().live_pids == [kid],
+    )
+    .await;
+    assert!(task.is_running());
     rpc!(server, tasks.stop_task, StopTaskRequest { task_id, grace: millis(0) }).await.unwrap();
     assert_eq!((stop.await.unwrap().unwrap().task.unwrap().status(), is_alive(kid)), (TaskStatus::Killed, false));
 }

@@ -83,8 +83,9 @@ pub fn watch_tasks(caller: Caller, request: WatchTasksRequest) -> impl Stream<It
         checks::label("kind", &request.kind)?;
         let WatchTasksRequest { all_sessions, kind, .. } = request;
         let listing = Listing { all_sessions, kind: kind.clone(), ..Listing::active(&caller.session, caller.owner()) };
-        let opening = caller.transact(move |ledger, caller| Ok((caller.coordinator.hub.changes.subscribe(), ledger.list(&listing)?)));
-        let (mut changes, active) = opening.await?;
+        let opening = caller.transact(move |ledger, _| Ok((ledger.changes_from_here(), ledger.list(&listing)?)));
+        let (changes, active) = opening.await?;
+        let mut changes = changes.await.map_err(|error| Reason::Internal.error(error))?;
         for row in active.iter().rev() {
             yield WatchTasksResponse { task: Some(caller.coordinator.present(row)) };
         }

@@ -28,6 +28,7 @@ use sidework_proto::{
 };
 use sidework_settings::Settings;
 use sidework_store::Tx;
+use tokio::sync::{broadcast, oneshot};
 
 use crate::{Coordinator, hub::Hub};
 
@@ -57,6 +58,13 @@ impl Ledger<'_, '_> {
     fn announce(&mut self, tell: impl FnOnce(&Hub) + Send + 'static) {
         let coordinator = self.coordinator.clone();
         self.tx.after_sync(move || tell(&coordinator.hub));
+    }
+
+    /// Every change to a task that is stored after this transaction, and none from before it.
+    pub fn changes_from_here(&mut self) -> oneshot::Receiver<broadcast::Receiver<Arc<task_row::TaskRow>>> {
+        let (sender, receiver) = oneshot::channel();
+        self.announce(move |hub| drop(sender.send(hub.changes.subscribe())));
+        receiver
     }
 
     fn set_alarm(&mut self, at: Option<Millis>) {

@@ -51,7 +51,7 @@ fn agent_detached(task: &Task, _: &Output) -> String {
     let by_user = (task.background_reason() == BackgroundReason::Detached).then_some(true);
     let record = identify(task)
         .with("status", "async_launched")
-        .maybe("backgrounded_by_user", by_user)
+        .maybe("backgroundedByUser", by_user)
         .with("description", &task.description);
     let hint = task
         .agent()

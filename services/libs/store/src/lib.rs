@@ -6,6 +6,7 @@
 mod postgres;
 mod sql;
 mod sqlite;
+mod syncer;
 mod worker;
 
 use std::{path::PathBuf, sync::mpsc};

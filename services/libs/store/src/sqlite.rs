@@ -1,24 +1,25 @@
 //! SQLite in WAL mode. It commits without syncing and the log is synced here, a step later, which lets a
 //! spawn overlap the sync.
 
-use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
+use std::{fs::File, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc, time::Duration};
 
 use rusqlite::{Connection, ErrorCode, ToSql, params_from_iter, types::ValueRef};
 use sidework_proto::{Error, Reason, Result};
 
-use crate::{Param, Row, sql::Cell, worker::Database};
+use crate::{Param, Row, sql::Cell, syncer::Flush, worker::Database};
 
 const PRAGMAS: &str = "
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     PRAGMA secure_delete = ON;
     PRAGMA temp_store = MEMORY;
+    PRAGMA wal_autocheckpoint = 4000;
     PRAGMA journal_size_limit = 33554432;
     SELECT count(*) FROM sqlite_schema;";
 
 pub struct Sqlite {
     connection: Connection,
-    log: File,
+    log: Arc<File>,
 }
 
 impl Sqlite {
@@ -36,7 +37,7 @@ impl Sqlite {
         // A predecessor may have died between a commit and its sync, and a new log is not yet in its folder for good.
         let folder = File::open(path.parent().unwrap_or(path));
         log.sync_data().and(folder.and_then(|folder| folder.sync_all())).map_err(|error| failed(&error))?;
-        Ok(Sqlite { connection, log })
+        Ok(Sqlite { connection, log: Arc::new(log) })
     }
 
     fn prepare(&self, sql: &str) -> Result<rusqlite::CachedStatement<'_>> {
@@ -70,12 +71,15 @@ impl Database for Sqlite {
         statement.query_map(bind(params), row).and_then(Iterator::collect).map_err(convert)
     }
 
-    fn sync(&mut self) {
-        if let Err(error) = self.log.sync_data() {
-            // The kernel may have dropped the pages, so nothing more can be promised from this process.
-            tracing::error!(%error, "cannot sync the store");
-            std::process::exit(1);
-        }
+    fn sync(&self) -> Flush {
+        let log = self.log.clone();
+        Arc::new(move || {
+            if let Err(error) = log.sync_data() {
+                // The kernel may have dropped the pages, so nothing more can be promised from this process.
+                tracing::error!(%error, "cannot sync the store");
+                std::process::exit(1);
+            }
+        })
     }
 
     fn scrub(&mut self) {

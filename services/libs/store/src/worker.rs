@@ -2,13 +2,19 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::mpsc::{Receiver, RecvTimeoutError},
+    sync::{
+        Arc,
+        mpsc::{Receiver, RecvTimeoutError},
+    },
     time::{Duration, Instant},
 };
 
 use sidework_proto::{Reason, Result};
 
-use crate::{Param, Row};
+use crate::{
+    Param, Row,
+    syncer::{Committed, Flush, Syncer},
+};
 
 /// Keeps one commit short, so that its first transaction is not held up by its last.
 const GROUP: usize = 128;
@@ -29,8 +35,10 @@ pub(crate) trait Database {
     fn lock(&mut self, _select: &str, _params: &[Param]) -> Result<()> {
         Ok(())
     }
-    /// Makes the last commit durable, if committing did not.
-    fn sync(&mut self) {}
+    /// What makes the commits so far durable, if committing does not. Another thread may call it.
+    fn sync(&self) -> Flush {
+        Arc::new(|| {})
+    }
     /// Removes the traces of overwritten values from the files.
     fn scrub(&mut self) {}
 }
@@ -91,7 +99,7 @@ impl Tx<'_> {
 }
 
 pub(crate) fn run(mut database: Box<dyn Database>, queue: Receiver<Job>) {
-    let mut scrub_at: Option<Instant> = None;
+    let (mut scrub_at, syncer) = (None::<Instant>, Syncer::start(database.sync()));
     loop {
         let next = match scrub_at {
             Some(at) => queue.recv_timeout(at.saturating_duration_since(Instant::now())),
@@ -100,7 +108,7 @@ pub(crate) fn run(mut database: Box<dyn Database>, queue: Receiver<Job>) {
         match next {
             Ok(job) => {
                 let jobs = std::iter::once(job).chain(queue.try_iter()).take(GROUP).collect();
-                if commit_group(database.as_mut(), jobs) {
+                if commit_group(database.as_mut(), &syncer, jobs) {
                     scrub_at.get_or_insert_with(|| Instant::now() + SCRUB_DELAY);
                 }
             }
@@ -114,7 +122,7 @@ pub(crate) fn run(mut database: Box<dyn Database>, queue: Receiver<Job>) {
 }
 
 /// Says whether a scrub was asked for.
-fn commit_group(database: &mut dyn Database, jobs: Vec<Job>) -> bool {
+fn commit_group(database: &mut dyn Database, syncer: &Syncer, jobs: Vec<Job>) -> bool {
     let mut health = database.begin();
     let mut tx = Tx { database, wrote: false, scrub: false, after_commit: Vec::new(), after_sync: Vec::new() };
     let shared = jobs.len() > 1;
@@ -145,13 +153,15 @@ fn commit_group(database: &mut dyn Database, jobs: Vec<Job>) -> bool {
     let committed = health.and_then(|()| tx.database.execute("COMMIT", &[]).map(drop));
     if committed.is_ok() {
         tx.after_commit.into_iter().for_each(|hook| hook());
-        if tx.wrote {
-            tx.database.sync();
-        }
-        tx.after_sync.into_iter().for_each(|hook| hook());
     } else {
         let _ = tx.database.execute("ROLLBACK", &[]);
+        tx.after_sync.clear();
     }
-    finishes.into_iter().for_each(|finish| finish(committed.clone()));
+    let wrote = tx.wrote && committed.is_ok();
+    let answer = move || {
+        tx.after_sync.into_iter().for_each(|hook| hook());
+        finishes.into_iter().for_each(|finish| finish(committed.clone()));
+    };
+    syncer.finish(Committed { wrote, answer: Box::new(answer) }, shared);
     tx.scrub
 }
