@@ -16,6 +16,13 @@ pub fn is_withheld(name: &str, value: &str) -> bool {
     name.starts_with("SIDEWORK_") || (secret_name && !harmless) || (has_password(value) && !name.ends_with("_PROXY"))
 }
 
+/// This process's environment without what is withheld.
+pub fn inheritable() -> std::collections::BTreeMap<String, String> {
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    variables.filter(|(name, value)| !is_withheld(name, value)).collect()
+}
+
 /// `scheme://user:password@host`.
 fn has_password(value: &str) -> bool {
     let authority = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());

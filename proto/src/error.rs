@@ -68,6 +68,7 @@ reasons! {
     DefinitionChanged = "DEFINITION_CHANGED", FailedPrecondition;
     PinnedToolUnavailable = "PINNED_TOOL_UNAVAILABLE", FailedPrecondition;
     ModelUnavailable = "SUBAGENT_MODEL_UNAVAILABLE", FailedPrecondition;
+    AcpSessionUnavailable = "ACP_SESSION_UNAVAILABLE", FailedPrecondition;
     StoreWriteFailure = "STORE_WRITE_FAILURE", FailedPrecondition;
     WatchLagged = "WATCH_LAGGED", Aborted;
     TimedOut = "TIMED_OUT", DeadlineExceeded;

@@ -102,3 +102,9 @@ macro_rules! same_start {
 
 same_start!(RunTaskRequest, run_task_request => StartTaskRequest, start_task_request);
 same_start!(StartTaskRequest, start_task_request => RunTaskRequest, run_task_request, offset);
+
+impl crate::subagent::ToolFilter {
+    pub fn denies(&self, tool: &str) -> bool {
+        self.deny.iter().any(|denied| denied.strip_suffix('*').map_or(denied == tool, |start| tool.starts_with(start)))
+    }
+}

@@ -107,3 +107,79 @@ async fn attach_shows_the_screen_passes_keys_and_can_leave() {
     assert_has!(server.ended(&person).await.1.text, "is still running");
     assert!(server.get(&id).await.is_running());
 }
+
+#[tokio::test]
+async fn top_shows_the_tree_and_its_keys_answer_detach_and_stop() {
+    let questions =
+        json!({ "questions": [{ "question": "Colour?", "options": [{ "label": "Red" }, { "label": "Blue" }] }] });
+    let (server, _provider) = scripted(move |seen| {
+        if seen.step() == 0 {
+            Say::call("AskUserQuestion", questions.clone())
+        } else {
+            Say::bash("echo from-$((40+2)); sleep 120")
+        }
+    })
+    .await;
+    let turn = server.spawn(agent("", "the job")).await;
+    let question = server.first_active("question").await;
+    let person = on_terminal(&server, "top").await;
+    let shows = async |part: String| {
+        let screen = async || {
+            rpc!(server, tasks.get_screen, GetScreenRequest { task_id: person.clone() })
+                .await
+                .unwrap()
+                .screen
+                .unwrap()
+                .text
+        };
+        eventually(screen, |text| text.contains(&part)).await
+    };
+    assert_has!(
+        shows(format!("\n  {}", question.task_id)).await,
+        "\ndefault",
+        format!("\n {}", turn.task_id),
+        "the job"
+    );
+    type_in(&server, &person, "j").await;
+    shows("2. Blue".into()).await;
+    type_in(&server, &person, "a").await;
+    shows("Something else".into()).await;
+    type_in(&server, &person, "\r").await;
+    let command = eventually(
+        async || {
+            server.active().await.into_iter().find(|task| task.parent_task_id == turn.task_id && task.kind == "process")
+        },
+        Option::is_some,
+    )
+    .await
+    .unwrap();
+    shows(command.task_id.clone()).await;
+    type_in(&server, &person, "j").await;
+    shows("from-42".into()).await;
+    type_in(&server, &person, "d").await;
+    eventually(async || server.get(&command.task_id).await.background, |detached| *detached).await;
+    type_in(&server, &person, "kks").await;
+    assert_eq!(server.ended(&turn.task_id).await.0.status(), TaskStatus::Killed);
+    type_in(&server, &person, "q").await;
+    assert_eq!(server.ended(&person).await.0.status(), TaskStatus::Completed);
+}
+
+#[tokio::test]
+async fn the_doctor_names_each_fault() {
+    let (server, provider) = scripted(|_| Say::stall()).await;
+    let (code, said, _) = server.cli(&["doctor"]).await;
+    assert!(code == 0 && said.contains("ok    provider mock") && said.contains("model default: mock/big"), "{said}");
+    server.define("bad", "maxTurns: none");
+    server.configure(
+        &provider.settings("openai", &format!("[providers.keyless]\napi = 'openai'\nbase_url = '{}'", provider.url)),
+    );
+    let (code, said, _) = server.cli(&["doctor"]).await;
+    assert!(
+        code == 1
+            && said.contains("FAULT provider keyless: the provider answered 401")
+            && said.contains("bad.md: `maxTurns`"),
+        "{said}"
+    );
+    assert_has!(Server::prepare("[tasks]\nnope = 1").cli(&["doctor"]).await.1, "FAULT server", "nope");
+    assert_has!(server.cli(&["completions", "bash"]).await.1, "--keep-tasks");
+}

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acp;
 mod agent_crashes;
 mod agent_definitions;
 mod agent_faults;
@@ -16,6 +17,7 @@ mod external;
 mod fault_run;
 mod file_tools;
 mod input;
+mod mcp;
 mod notifications;
 mod output;
 mod questions;

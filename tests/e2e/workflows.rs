@@ -302,7 +302,7 @@ async fn progress_is_shown_and_a_stop_ends_every_agent() {
 
 #[tokio::test]
 async fn a_runaway_script_fails_alone_and_can_be_stopped() {
-    let (server, provider, latch) = echo("[workflows]\nmax_busy = '1s'\nmax_memory = '32MiB'").await;
+    let (server, provider, latch) = echo("").await;
     let bystander = server
         .spawn(StartTaskRequest {
             session_id: "other".into(),
@@ -312,11 +312,13 @@ async fn a_runaway_script_fails_alone_and_can_be_stopped() {
     let runaways = [
         ("for (;;) try { for (;;); } catch {}", "max_busy"),
         ("for (;;) await null", "max_busy"),
-        ("const again = () => Promise.resolve().then(again, again); again(); again = 1", "failed"),
+        ("const again = () => void Promise.resolve().then(again, again); again()", "max_busy"),
         ("await parallel([() => { const f = () => f() + 1; f() }])", "call stack"),
         ("await parallel([() => { const all = []; for (;;) all.push('x'.repeat(1e6) + all.length) }])", "max_memory"),
     ];
     for (body, cause) in runaways {
+        let limit = if cause == "max_busy" { "max_busy = '1s'" } else { "max_memory = '16MiB'" };
+        server.configure(&provider.settings("openai", &format!("[workflows]\n{limit}")));
         assert_has!(value(&server, body).await, "failed", cause);
     }
     server.configure(&provider.settings("openai", ""));

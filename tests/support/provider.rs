@@ -228,6 +228,13 @@ async fn answer(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap,
         let response = if retry_after.is_empty() { response } else { response.header("retry-after", retry_after) };
         response.body(json!({ "error": { "message": message } }).to_string().into()).unwrap()
     };
+    if uri.path() == "/v1/models" {
+        return error(
+            if headers.values().any(|value| value.as_bytes().ends_with(KEY.as_bytes())) { 200 } else { 401 },
+            "",
+            "no list",
+        );
+    }
     let seen = match wire::read(uri.path(), &headers, &body) {
         Ok(seen) => seen,
         Err(refusal) => {

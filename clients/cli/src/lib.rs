@@ -2,12 +2,14 @@
 
 mod agents;
 mod attach;
+mod doctor;
 mod interruptions;
 mod print;
 mod questions;
 mod run;
 mod tasks;
 mod terminal;
+mod top;
 mod workflows;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
@@ -41,6 +43,8 @@ impl Options {
 pub enum Command {
     #[command(flatten)]
     Call(Box<Call>),
+    /// Check the services, settings, providers and definitions
+    Doctor,
     /// Print the token that TCP callers need
     Token,
     /// Stop the tasks and the server
@@ -80,6 +84,14 @@ pub enum Call {
     Answer(questions::Respond),
     /// List, run, watch and resume workflows
     Workflow(workflows::Workflow),
+    /// Watch all sessions and tasks live
+    Top,
+    /// Give sidework's tools to an MCP host, over stdio
+    Mcp {
+        /// Keep each call within this, since hosts give up on a slow one; 0 for no limit
+        #[arg(long, value_parser = duration, default_value = "50s", value_name = "TIME")]
+        max_wait: Duration,
+    },
 }
 
 /// What every command works with.
@@ -92,6 +104,19 @@ struct Context {
 }
 
 impl Context {
+    fn new(client: Client, options: &Options, target: &Target) -> Context {
+        Context {
+            client,
+            session_id: options.session.clone().unwrap_or_default(),
+            json: options.json,
+            local: matches!(target, Target::Local(_)),
+        }
+    }
+
+    fn base_env(&self) -> BTreeMap<String, String> {
+        if self.local { sidework_client::local_env() } else { BTreeMap::new() }
+    }
+
     fn folder(&self, given: Option<&PathBuf>) -> Result<String> {
         let folder = match given {
             _ if self.local => std::path::absolute(given.map_or(".".as_ref(), PathBuf::as_path))
@@ -118,7 +143,7 @@ impl Context {
         StartTaskRequest {
             session_id: self.session_id.clone(),
             timeout: timeout.map(sidework_client::time::to_wire),
-            base_env: if self.local { sidework_client::local_env() } else { BTreeMap::new() },
+            base_env: self.base_env(),
             spec: Some(spec),
             ..Default::default()
         }
@@ -138,6 +163,7 @@ pub async fn run(options: Options, command: Command) -> Result<u8> {
     let target = Target::from_env(options.state_dir());
     match command {
         Command::Shutdown { keep_tasks } => shut_down(&target, keep_tasks).await,
+        Command::Doctor => doctor::run(&options, &target).await,
         Command::Token => {
             let path = options.state_dir().join("token");
             let token = std::fs::read_to_string(&path);
@@ -152,9 +178,7 @@ pub async fn run(options: Options, command: Command) -> Result<u8> {
 impl Call {
     async fn execute(self, options: Options, target: Target) -> Result<u8> {
         let client = Client::connect_or_start(&target, &std::env::current_exe()?).await?;
-        let local = matches!(target, Target::Local(_));
-        let context =
-            &Context { client, session_id: options.session.clone().unwrap_or_default(), json: options.json, local };
+        let context = &Context::new(client, &options, &target);
         match self {
             Call::Run(run) => run.execute(context).await,
             Call::Start(start) => start.execute(context).await,
@@ -169,6 +193,16 @@ impl Call {
             Call::Questions(list) => list.execute(context).await,
             Call::Answer(respond) => respond.execute(context).await,
             Call::Workflow(workflow) => workflow.execute(context).await,
+            Call::Top => top::run(context).await,
+            Call::Mcp { max_wait } => {
+                let opening = OpenSessionRequest {
+                    session_id: context.session_id.clone(),
+                    workspace: context.folder(None)?,
+                    base_env: context.base_env(),
+                    ..Default::default()
+                };
+                sidework_mcp::serve(context.client.clone(), opening, max_wait).await.map(|()| 0)
+            }
         }
     }
 }

@@ -43,7 +43,7 @@ fn label(option: &QuestionOption) -> String {
     one_line(&text).into()
 }
 
-fn describe(task: &Task) -> String {
+pub fn describe(task: &Task) -> String {
     let mut lines =
         vec![format!("{} (session {}, waiting {})", task.task_id, one_line(&task.session_id), print::elapsed(task))];
     for item in task.question().into_iter().flat_map(|question| &question.items) {
@@ -67,6 +67,10 @@ impl List {
 }
 
 impl Respond {
+    pub(crate) fn picking(task_id: String) -> Respond {
+        Respond { task_id: Some(task_id), answers: Vec::new(), dismiss: false }
+    }
+
     pub(crate) async fn execute(self, context: &Context) -> Result<u8> {
         let client = &context.client;
         let task = match self.task_id {

@@ -93,7 +93,7 @@ impl Launch {
             (self.args.unwrap_or_default(), self.budget.unwrap_or(0), context.folder(None)?);
         let spec =
             WorkflowSpec { script_path, name, args_json, resume_from_run_id, token_budget, cwd, ..Default::default() };
-        let mut interrupt = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
+        let interruptions = crate::interruptions::Interruptions::listen()?;
         let started = context.client.start(context.start_request(Spec::Workflow(spec), None)).await?;
         let run = started.task.as_ref().and_then(Task::workflow).cloned().unwrap_or_default();
         if !run.warning.is_empty() {
@@ -107,12 +107,15 @@ impl Launch {
             reason: "interrupted from the command line".into(),
             ..Default::default()
         };
-        let client = context.client.clone();
-        tokio::spawn(async move {
-            interrupt.recv().await;
-            call!(client.tasks.stop_task(stop)).await
-        });
-        watch(context, run.run_id).await
+        let stop = async {
+            let client = &context.client;
+            interruptions.reach(1).await;
+            tokio::spawn(call!(client.tasks.stop_task(stop)));
+            interruptions.reach(2).await;
+        };
+        let code = tokio::select! { code = watch(context, run.run_id) => code, () = stop => Ok(1) };
+        interruptions.pass_on();
+        code
     }
 }
 

@@ -1,7 +1,6 @@
 //! Finding the server, and starting a local one on demand.
 
 use std::{
-    collections::BTreeMap,
     fs::{DirBuilder, File},
     io::{Read, Seek, SeekFrom},
     os::unix::{fs::DirBuilderExt, process::CommandExt},
@@ -42,13 +41,6 @@ pub fn default_state_dir() -> PathBuf {
             .map_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/state"), PathBuf::from)
     };
     variable("SIDEWORK_STATE_DIR").map_or_else(|| states().join("sidework"), PathBuf::from)
-}
-
-/// This process's environment without its secrets, for `base_env`.
-pub fn local_env() -> BTreeMap<String, String> {
-    let variables =
-        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    variables.filter(|(name, value)| !sidework_proto::env::is_withheld(name, value)).collect()
 }
 
 impl Target {

@@ -9,8 +9,8 @@ mod tasks;
 
 use std::time::{Duration, Instant};
 
-pub use connect::{Target, default_state_dir, local_env};
-pub use sidework_proto::{DESCRIPTORS, Error, Reason, Result, id, json, time, v1};
+pub use connect::{Target, default_state_dir};
+pub use sidework_proto::{DESCRIPTORS, Error, Reason, Result, env::inheritable as local_env, id, json, time, v1};
 use sidework_proto::{transport::MAX_MESSAGE, v1::*};
 use tonic::{
     Request, Response, Status,

@@ -9,7 +9,7 @@ use tonic::{Request, service::Routes};
 use crate::{
     Coordinator,
     caller::Caller,
-    calls::{agents, control, output, questions, sessions, start, wait, workers, workflows},
+    calls::{agents, control, diagnose, output, questions, sessions, start, wait, workers, workflows},
     tools,
 };
 
@@ -113,5 +113,6 @@ services! {
     }
     server_service_server::{ServerService, ServerServiceServer} {
         shutdown(ShutdownRequest) -> ShutdownResponse = sessions::shutdown;
+        diagnose(DiagnoseRequest) -> DiagnoseResponse = diagnose::diagnose;
     } streams {}
 }

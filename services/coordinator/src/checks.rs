@@ -88,6 +88,13 @@ pub fn env(field: &str, env: &BTreeMap<String, String>) -> Result<()> {
     Ok(())
 }
 
+/// Secrets are dropped before it is stored.
+pub fn base_env(mut given: BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
+    env("base_env", &given)?;
+    given.retain(|name, value| !sidework_proto::env::is_withheld(name, value));
+    Ok(given)
+}
+
 pub fn terminal(size: TerminalSize) -> Result<TerminalSize> {
     let side = |field, cells, default| match cells {
         0 => Ok(default),

@@ -6,8 +6,9 @@ use parking_lot::Mutex;
 use sidework_proto::{
     Reason, Result,
     runner::{
-        DeleteRequest, Hello, Report, SuperviseRequest, runner_service_client::RunnerServiceClient,
-        supervise_response::Event, workspace_service_client::WorkspaceServiceClient,
+        DeleteRequest, Hello, Report, SuperviseRequest, mcp_service_client::McpServiceClient,
+        runner_service_client::RunnerServiceClient, supervise_response::Event,
+        workspace_service_client::WorkspaceServiceClient,
     },
     subagent::subagent_service_client::SubagentServiceClient,
     transport::{MAX_MESSAGE, unix_channel},
@@ -72,6 +73,7 @@ impl Subagents {
 
 pub struct Runner {
     pub commands: RunnerServiceClient<Channel>,
+    pub mcp: McpServiceClient<Channel>,
     pub workspace: WorkspaceServiceClient<Channel>,
     /// `None` while it cannot be reached.
     pub hello: watch::Sender<Option<Arc<Hello>>>,
@@ -85,6 +87,7 @@ impl Runner {
         let channel = unix_channel(state.socket_of("runner"));
         Runner {
             commands: RunnerServiceClient::new(channel.clone()),
+            mcp: McpServiceClient::new(channel.clone()),
             workspace: WorkspaceServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE),
             hello: watch::Sender::new(None),
             caught_up: Notify::new(),

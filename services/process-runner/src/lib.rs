@@ -9,6 +9,7 @@ mod commands;
 mod driver;
 mod keepers;
 mod launch;
+mod mcp;
 mod reading;
 mod service;
 mod sweep;
@@ -20,6 +21,7 @@ use anyhow::Context;
 use sidework_proto::{
     runner::{
         Hello,
+        mcp_service_server::{self, McpServiceServer},
         runner_service_server::{self, RunnerServiceServer},
         workspace_service_server::{self, WorkspaceServiceServer},
     },
@@ -61,9 +63,12 @@ pub async fn run(setup: Setup) -> anyhow::Result<()> {
     commands.keepers.warm_up().await;
     tokio::spawn(budget::enforce(commands.clone()));
 
+    let mcp_servers = mcp::McpServers::new(own_folder.clone(), &setup.settings);
     let workspaces = Workspaces::new(own_folder, &setup);
     let routes = Routes::new(RunnerServiceServer::from_arc(commands).max_decoding_message_size(MAX_MESSAGE))
+        .add_service(McpServiceServer::new(mcp_servers).max_decoding_message_size(MAX_MESSAGE))
         .add_service(WorkspaceServiceServer::new(workspaces).max_decoding_message_size(MAX_MESSAGE));
-    let services = [runner_service_server::SERVICE_NAME, workspace_service_server::SERVICE_NAME];
+    let services =
+        [mcp_service_server::SERVICE_NAME, runner_service_server::SERVICE_NAME, workspace_service_server::SERVICE_NAME];
     sidework_serving::serve_internal(setup, "runner", routes, &services).await
 }

@@ -22,7 +22,7 @@ pub struct Claim {
     news: watch::Sender<i64>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Outcome {
     pub outcome: WorkOutcome,
     pub failure: &'static str,

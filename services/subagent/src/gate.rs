@@ -108,6 +108,15 @@ async fn examine(
         );
     }
 
+    if pin.acp.is_some() {
+        if let Some((_, false)) = crate::acp::link(&crate::transcript::load(&service.records, id).await?) {
+            fail!(
+                AcpSessionUnavailable,
+                "its program cannot load a session, and no setting overrides that; start a new agent with the whole task"
+            );
+        }
+        return Ok(None);
+    }
     let models = Models::new(settings);
     let Some(fault) = route_fault(&models, pin) else { return Ok(None) };
     let knob = "subagents.resume.on_unavailable_model";

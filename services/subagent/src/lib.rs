@@ -3,6 +3,8 @@
 //! It alone holds provider keys, and it never reaches a runner. It is a worker like any other: it claims tasks
 //! from the coordinator and calls the same tools as a host.
 
+mod acp;
+mod checks;
 mod claim;
 mod definitions;
 mod gate;

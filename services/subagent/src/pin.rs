@@ -43,6 +43,8 @@ pub struct Pin {
     pub tool_names: Vec<String>,
     /// The whole system prompt.
     pub persona: String,
+    /// The command of an agent that is another program, and so has no model here.
+    pub acp: Option<String>,
     pub max_turns: Option<i64>,
     pub token_budget: Option<i64>,
     pub output_schema: Option<Value>,
@@ -135,8 +137,16 @@ pub async fn prepare(service: &Service, request: PrepareAgentRequest) -> Result<
     let models = Models::new(&service.settings.load()?);
     let model_selector = selector(&spec, &definition)?;
     let inherited = inherited_route(service, &models, &lineage).await?;
-    let effective = models.resolve(&model_selector, inherited.clone());
-    models.endpoint(&effective)?;
+    let effective = match &definition.acp {
+        Some(_) if !spec.output_schema.is_empty() => {
+            fail!(InvalidArgument, "{} is another program, which cannot be held to a schema", definition.name)
+        }
+        Some(_) => Route { provider: "acp".into(), model: definition.name.clone(), ..Route::default() },
+        None => models.resolve(&model_selector, inherited.clone()),
+    };
+    if definition.acp.is_none() {
+        models.endpoint(&effective)?;
+    }
     let place = survey.workspace.unwrap_or_default();
     let named = |path: &String| Named {
         agent_type: definition.name.clone(),
@@ -154,8 +164,21 @@ pub async fn prepare(service: &Service, request: PrepareAgentRequest) -> Result<
         model_selector,
         inherited,
         effective,
-        tool_names: filter.allow.iter().map(|grant| &grant.tool).chain(&filter.deny).cloned().collect(),
-        persona: system_prompt(&definition, &place.cwd, &survey.instructions),
+        tool_names: filter
+            .allow
+            .iter()
+            .map(|grant| &grant.tool)
+            .chain(&filter.deny)
+            .filter(|tool| request.tools.contains(tool))
+            .cloned()
+            .collect(),
+        // Another program has a system prompt of its own, and reads the project's instructions itself.
+        persona: if definition.acp.is_some() {
+            definition.persona.clone()
+        } else {
+            system_prompt(&definition, &place.cwd, &survey.instructions)
+        },
+        acp: definition.acp.clone(),
         max_turns: Some(spec.max_steps.into()).filter(|steps| *steps > 0).or(definition.max_turns),
         token_budget: Some(spec.token_budget).filter(|tokens| *tokens > 0),
         output_schema: (!spec.output_schema.is_empty()).then(|| check_schema(&spec.output_schema)).transpose()?,
@@ -177,6 +200,7 @@ pub async fn prepare(service: &Service, request: PrepareAgentRequest) -> Result<
         permission_mode: definition.permission_mode.unwrap_or_default(),
         background: definition.background,
         worktree,
+        is_program: pin.acp.is_some(),
         ephemeral_ttl_ms: ephemeral.then(|| definition.ephemeral_ttl_ms.unwrap_or(DEFAULT_TTL_MS)),
         auto_release_ms: definition.auto_release_ms,
         notices,

@@ -98,6 +98,10 @@ impl Models {
         !self.providers.is_empty()
     }
 
+    pub fn provider_names(&self) -> impl Iterator<Item = &String> {
+        self.providers.keys()
+    }
+
     pub fn is_alias(&self, selector: &Selector) -> bool {
         self.aliases.contains_key(&selector.parts().0.to_lowercase())
     }

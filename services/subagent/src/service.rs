@@ -82,6 +82,10 @@ impl SubagentService for Service {
         })
     }
 
+    async fn check_models(self: Arc<Self>, _: Request<CheckModelsRequest>) -> Reply<CheckModelsResponse> {
+        reply(Ok(CheckModelsResponse { checks: crate::checks::models(&self).await }))
+    }
+
     async fn forget(self: Arc<Self>, request: Request<ForgetRequest>) -> Reply<ForgetResponse> {
         reply(self.records.forget(request.into_inner().id).await.map(|()| ForgetResponse {}))
     }

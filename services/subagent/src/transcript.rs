@@ -41,6 +41,11 @@ pub enum Entry {
         keep_from: usize,
         tokens: Tokens,
     },
+    /// An ACP agent's own id for the conversation, and whether a new process of it can load that.
+    Linked {
+        session_id: String,
+        loadable: bool,
+    },
     /// For people only.
     Note {
         text: String,
@@ -132,7 +137,7 @@ impl Entry {
             ..Default::default()
         };
         match self {
-            Entry::Opened => Vec::new(),
+            Entry::Opened | Entry::Linked { .. } => Vec::new(),
             Entry::Turn { task_id } => vec![entry(EntryKind::Turn, task_id)],
             Entry::User { text, .. } => vec![entry(EntryKind::User, text)],
             Entry::Assistant(reply) => {
@@ -193,4 +198,12 @@ pub fn unanswered(entries: &[Entry]) -> Vec<(usize, Call)> {
         entries[at..].iter().any(|entry| matches!(entry, Entry::ToolResult { index, .. } if *index == call))
     };
     reply.calls().cloned().enumerate().filter(|(index, _)| !answered(*index)).collect()
+}
+
+/// How far the inbox has been read into these entries.
+pub fn inbox_position(entries: &[Entry]) -> i64 {
+    let position = |entry: &Entry| {
+        if let Entry::User { inbox_position: position @ 1.., .. } = entry { Some(*position) } else { None }
+    };
+    entries.iter().rev().find_map(position).unwrap_or(0)
 }

@@ -21,6 +21,7 @@ use crate::{
     checks,
     kinds::Executor,
     ledger::{
+        replies::Key,
         task_row::{Shelf, TaskRow},
         tasks::Listing,
     },
@@ -178,6 +179,14 @@ pub async fn write_input(caller: &Caller, request: WriteInputRequest) -> Result<
     let row = command(caller, &request.task_id).await?;
     if !row.task.process().is_some_and(|process| process.accepts_input) {
         fail!(InputClosed, "{} has no input; start a command with open_stdin or terminal to write to it", row.id());
+    }
+    let key = Key::new(caller, &request.request_id, &request)?;
+    if key.is_some() {
+        caller.coordinator.runner.connected().await?;
+        if caller.transact(move |ledger, caller| ledger.begin_once(&caller.session, key.as_ref(), &())).await?.is_some()
+        {
+            return Ok(WriteInputResponse { task: Some(row.to_task()) });
+        }
     }
     let input = Input { data: request.data.into(), close: request.close };
     Ok(WriteInputResponse { task: control(caller, &row, Action::Input(input)).await? })

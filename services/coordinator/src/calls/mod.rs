@@ -2,6 +2,7 @@
 
 pub mod agents;
 pub mod control;
+pub mod diagnose;
 pub mod output;
 pub mod questions;
 pub mod sessions;

@@ -19,6 +19,7 @@ use crate::{
 pub async fn open_session(caller: &Caller, mut request: OpenSessionRequest) -> Result<OpenSessionResponse> {
     checks::text("workspace", &request.workspace, checks::PATH)?;
     checks::env("env", &request.env)?;
+    request.base_env = checks::base_env(request.base_env)?;
     checks::label("model", &request.model)?;
     let idle_timeout = checks::span("idle_timeout", request.idle_timeout)?;
     if PermissionMode::try_from(request.permission_mode).is_err() {
@@ -36,6 +37,7 @@ pub async fn open_session(caller: &Caller, mut request: OpenSessionRequest) -> R
             update(&mut row.session.model, request.model);
             update(&mut row.session.permission_mode, request.permission_mode);
             update(&mut row.env, request.env);
+            update(&mut row.base_env, request.base_env);
             update(&mut row.keep_alive, request.keep_alive_on_exit);
             row.idle_timeout = idle_timeout.unwrap_or(row.idle_timeout);
         })?;

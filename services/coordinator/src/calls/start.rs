@@ -96,9 +96,7 @@ pub fn run_task(caller: Caller, request: RunTaskRequest) -> impl Stream<Item = R
 /// `wants_pid`: the caller shows the task before it ends.
 pub async fn start(caller: &Caller, mut request: StartTaskRequest, wants_pid: bool) -> Result<Started> {
     checks::text("description", &request.description, checks::LINE)?;
-    checks::env("base_env", &request.base_env)?;
-    let mut base_env = std::mem::take(&mut request.base_env);
-    base_env.retain(|name, value| !sidework_proto::env::is_withheld(name, value));
+    let base_env = checks::base_env(std::mem::take(&mut request.base_env))?;
     request.session_id.clear();
     let start = Start {
         key: Key::new(caller, &request.request_id, &request)?,
@@ -145,8 +143,8 @@ async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec,
             spec.cwd = folder.components().collect::<std::path::PathBuf>().to_string_lossy().into();
             spec.env = session.env.clone().into_iter().chain(std::mem::take(&mut spec.env)).collect();
             details.cwd = spec.cwd.clone();
-            let launch =
-                Launch { spec: Some(spec), base_env: start.base_env, lazy_report: !timing.background && !wants_pid };
+            let base_env = if start.base_env.is_empty() { session.base_env.clone() } else { start.base_env };
+            let launch = Launch { spec: Some(spec), base_env, lazy_report: !timing.background && !wants_pid };
             let facts = Facts { launch: Some(launch), boot_id: runner.boot_id.clone(), ..Facts::default() };
             Ok(Draft {
                 id,

@@ -192,6 +192,7 @@ pub async fn settle_task(caller: &Caller, request: SettleTaskRequest) -> Result<
         if holds(&row, request.epoch) {
             accepted = ledger.may_end(&mut row, request.inbox_position, report == Report::Succeeded)?;
             if accepted {
+                ledger.crash_point_after_commit("coordinator-after-settle");
                 ledger.append_output(&mut row, &request.result)?;
                 if let Some(turn) = row.task.agent_mut() {
                     (turn.failure, turn.activity) = (request.failure, String::new());
@@ -210,5 +211,5 @@ pub async fn settle_task(caller: &Caller, request: SettleTaskRequest) -> Result<
             news: row.facts.claim.news + i64::from(row.facts.claim.idle),
         })
     });
-    settled.await.inspect(|_| crash_point("coordinator-after-settle"))
+    settled.await
 }

@@ -67,6 +67,10 @@ impl Ledger<'_, '_> {
         receiver
     }
 
+    pub fn crash_point_after_commit(&mut self, name: &'static str) {
+        self.tx.after_commit(move || sidework_serving::crash_point(name));
+    }
+
     fn set_alarm(&mut self, at: Option<Millis>) {
         if let Some(at) = at {
             self.announce(move |hub| hub.alarm.set(at));

@@ -58,6 +58,20 @@ impl Ledger<'_, '_> {
         Ok(())
     }
 
+    /// The reply to an earlier try, or else `None` with `unknown` noted as the reply until a better one is.
+    pub fn begin_once<M: Message + Default>(
+        &mut self,
+        session: &SessionKey,
+        key: Option<&Key>,
+        unknown: &M,
+    ) -> Result<Option<M>> {
+        let earlier = self.earlier_reply(session, key)?;
+        if earlier.is_none() {
+            self.remember_reply(session, key, unknown)?;
+        }
+        Ok(earlier)
+    }
+
     pub fn expire_replies(&mut self) -> Result<()> {
         let sql = "DELETE FROM replies WHERE (session, request) IN (SELECT session, request FROM replies WHERE wake_at <= $1 LIMIT 1000)";
         self.tx.execute(sql, args![self.now]).map(drop)

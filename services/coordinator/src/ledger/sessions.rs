@@ -66,6 +66,8 @@ pub struct SessionRow {
     /// Tasks up to this `seq` have been in an acknowledged restore reminder.
     #[prost(int64, tag = "7")]
     pub reminded_through: i64,
+    #[prost(btree_map = "string, string", tag = "8")]
+    pub base_env: BTreeMap<String, String>,
 }
 
 impl SessionRow {
@@ -164,8 +166,11 @@ impl Ledger<'_, '_> {
             fail!(SessionNotFound, "there is no session {:?}; ListSessions gives the known ones", key.id())
         };
         row.session.closed_at.get_or_insert(time::timestamp(self.now));
-        if !self.keeps_alive(&row) && !std::mem::take(&mut row.env).is_empty() {
-            self.tx.scrub();
+        if !self.keeps_alive(&row) {
+            row.base_env.clear();
+            if !std::mem::take(&mut row.env).is_empty() {
+                self.tx.scrub();
+            }
         }
         self.save_session(key, &row)?;
         let tasks = self.list(&Listing::active(key, ""))?;

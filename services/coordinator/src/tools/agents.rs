@@ -23,18 +23,17 @@ use crate::{
     notices,
 };
 
-/// The end of Agent's description: the types that the caller may start.
-pub async fn types(caller: &Caller) -> String {
-    let Some(listing) = agents::definitions(caller, "").await.ok().and_then(|parsed| parsed.listing) else {
-        return String::new();
-    };
+/// The end of Agent's description, with the types that the caller may start, and whether there is a provider.
+pub async fn types(caller: &Caller) -> (String, bool) {
+    let parsed = agents::definitions(caller, "").await.unwrap_or_default();
+    let listing = parsed.listing.unwrap_or_default();
     let allowed =
         listing.definitions.iter().filter(|definition| permissions::check_agent_type(caller, &definition.name).is_ok());
     let line = |definition: &Definition| {
         let one_shot = if definition.one_shot { " (runs once, in the foreground)" } else { "" };
         format!("\n- {}{one_shot}: {}", one_line(&definition.name), one_line(prefix(&definition.description, 400)))
     };
-    format!("\n\nTypes:{}", allowed.take(200).map(line).collect::<String>())
+    (format!("\n\nTypes:{}", allowed.take(200).map(line).collect::<String>()), parsed.has_provider)
 }
 
 fn identify(task: &Task) -> Record {
@@ -47,7 +46,7 @@ fn identify(task: &Task) -> Record {
         .each("notice", &turn.notices)
 }
 
-fn agent_detached(task: &Task, _: &Output) -> String {
+fn agent_detached(task: &Task, no_wake: bool) -> String {
     let by_user = (task.background_reason() == BackgroundReason::Detached).then_some(true);
     let record = identify(task)
         .with("status", "async_launched")
@@ -56,7 +55,7 @@ fn agent_detached(task: &Task, _: &Output) -> String {
     let hint = task
         .agent()
         .map(|turn| format!("send_message with agent_id {} reaches it, now or after it has answered.", turn.agent_id));
-    receipt(record, task).maybe("resume_hint", hint).to_string()
+    receipt(record, task, no_wake).maybe("resume_hint", hint).to_string()
 }
 
 fn agent_ended(task: &Task, output: &Output, agent: Option<&Agent>) -> String {
@@ -148,7 +147,7 @@ impl Call<'_> {
             ending = Some(output.clone());
             String::new()
         };
-        let mut response = self.conclude(started, keep, agent_detached).await?;
+        let mut response = self.conclude(started, keep, |task, _| agent_detached(task, self.no_wake)).await?;
         if let (Some(task), Some(output)) = (&response.task, ending) {
             let agent = self.describe(task.agent().map(|turn| turn.agent_id.clone()).unwrap_or_default()).await.ok();
             response.text = agent_ended(task, &output, agent.as_ref());

@@ -12,6 +12,8 @@ pub struct Entry {
     pub name: String,
     pub description: String,
     #[serde(default)]
+    pub needs: String,
+    #[serde(default)]
     required: Vec<String>,
     parameters: Map<String, Value>,
     #[serde(skip)]

@@ -19,12 +19,8 @@ impl Call<'_> {
         coordinator.runner.connected().await?;
         let key = self.key.clone();
         let earlier = self.caller.transact(move |ledger, caller| {
-            let earlier = ledger.earlier_reply(&caller.session, key.as_ref())?;
-            if earlier.is_none() {
-                ledger.acting_task(caller)?;
-                ledger.remember_reply(&caller.session, key.as_ref(), &failure(UNKNOWN.into()))?;
-            }
-            Ok(earlier)
+            ledger.acting_task(caller)?;
+            ledger.begin_once(&caller.session, key.as_ref(), &failure(UNKNOWN.into()))
         });
         if let Some(earlier) = earlier.await? {
             return Ok(earlier);

@@ -3,6 +3,7 @@
 mod agents;
 mod catalog;
 mod files;
+pub mod mcp;
 pub mod permissions;
 pub mod records;
 mod tasks;
@@ -23,7 +24,7 @@ use crate::{
     caller::Caller,
     calls::{self, LONGEST_CALL, started::Started},
     ledger::replies::Key,
-    peers::GLANCE,
+    peers::PATIENCE,
 };
 
 /// One call of a tool, with arguments that have passed its schema.
@@ -37,6 +38,8 @@ pub struct Call<'a> {
     /// Where a streaming call's task and live output go.
     observer: Option<mpsc::Sender<Event>>,
     began: tokio::time::Instant,
+    no_wake: bool,
+    max_wait: Option<Duration>,
 }
 
 pub fn check_disabled(settings: &Settings) -> Result<()> {
@@ -46,17 +49,41 @@ pub fn check_disabled(settings: &Settings) -> Result<()> {
     }
 }
 
-pub async fn list_tools(caller: &Caller, _: ListToolsRequest) -> Result<ListToolsResponse> {
-    let mut tools = Vec::new();
-    for entry in permissions::offered(&caller.coordinator.settings, caller.rights()) {
-        let mut description = entry.description.clone() + &permissions::explain(caller.rights(), &entry.name);
-        if entry.name == "Agent" {
-            description += &tokio::time::timeout(GLANCE, agents::types(caller)).await.unwrap_or_default();
+/// How the model hears of a background task's ending.
+fn told(no_wake: bool) -> &'static str {
+    match no_wake {
+        false => "You are notified when it ends.",
+        true => {
+            "Nothing wakes you when it ends: WaitFor waits for it, and else its ending is added to a later tool result."
         }
-        let input_schema = entry.schema().as_object().cloned().map(json::to_struct);
-        tools.push(Tool { name: entry.name.clone(), description, input_schema });
     }
-    Ok(ListToolsResponse { tools })
+}
+
+pub async fn list_tools(caller: &Caller, request: ListToolsRequest) -> Result<ListToolsResponse> {
+    let (rights, mut listing) = (caller.rights(), ListToolsResponse::default());
+    for entry in permissions::offered(&caller.coordinator.settings, rights) {
+        let mut description =
+            entry.description.replace("{told}", told(request.no_wake)) + &permissions::explain(rights, &entry.name);
+        if entry.name == "Agent" {
+            let types;
+            (types, listing.has_provider) =
+                tokio::time::timeout(PATIENCE, agents::types(caller)).await.unwrap_or_default();
+            description += &types;
+        }
+        let (input_schema, needs) =
+            (entry.schema().as_object().cloned().map(json::to_struct), ToolNeed::from_str_name(&entry.needs));
+        listing.tools.push(Tool {
+            name: entry.name.clone(),
+            description,
+            input_schema,
+            needs: needs.unwrap_or_default().into(),
+        });
+    }
+    if let Some(rights) = rights {
+        let external = mcp::list(&caller.coordinator, &rights.workspace).await?.tools;
+        listing.tools.extend(external.into_iter().filter(|tool| permissions::is_granted(Some(rights), &tool.name)));
+    }
+    Ok(listing)
 }
 
 pub async fn call_tool(caller: &Caller, request: CallToolRequest) -> Result<CallToolResponse> {
@@ -64,13 +91,16 @@ pub async fn call_tool(caller: &Caller, request: CallToolRequest) -> Result<Call
 }
 
 pub fn stream_tool(caller: Caller, request: StreamToolRequest) -> impl Stream<Item = Result<StreamToolResponse>> {
-    let StreamToolRequest { session_id, name, arguments, request_id, history } = request;
+    let StreamToolRequest { session_id, name, arguments, request_id, history, no_wake, max_wait } = request;
     let (observer, events) = mpsc::channel(1);
     // The result goes through the same channel, so that it comes last.
     let work = async move {
-        let result =
-            call(&caller, CallToolRequest { session_id, name, arguments, request_id, history }, Some(observer.clone()))
-                .await?;
+        let result = call(
+            &caller,
+            CallToolRequest { session_id, name, arguments, request_id, history, no_wake, max_wait },
+            Some(observer.clone()),
+        )
+        .await?;
         let _ = observer.send(Event::Result(result)).await;
         Ok(None)
     };
@@ -86,6 +116,7 @@ async fn call(
 ) -> Result<CallToolResponse> {
     request.session_id.clear();
     let history = std::mem::take(&mut request.history);
+    let max_wait = sidework_proto::time::from_wire("max_wait", request.max_wait.take())?.filter(|span| !span.is_zero());
     let key = Key::new(caller, &request.request_id, &request)?;
     let arguments = json::from_struct(request.arguments.unwrap_or_default());
     let began = tokio::time::Instant::now();
@@ -98,6 +129,8 @@ async fn call(
         history,
         observer,
         began,
+        no_wake: request.no_wake,
+        max_wait,
     })
     .run()
     .await
@@ -121,6 +154,14 @@ fn failure(text: String) -> CallToolResponse {
 
 impl Call<'_> {
     async fn run(mut self) -> Result<CallToolResponse> {
+        if self.name.starts_with(mcp::PREFIX)
+            && self.caller.rights().is_some_and(|rights| permissions::is_granted(Some(rights), self.name))
+        {
+            return match Box::pin(permissions::authorize(&self)).await? {
+                Some(pending) => Ok(pending),
+                None => Box::pin(self.once(self.use_mcp())).await,
+            };
+        }
         let offered = || permissions::offered(&self.caller.coordinator.settings, self.caller.rights());
         let Some(entry) = offered().find(|entry| entry.name == self.name) else {
             let names: Vec<&str> = offered().map(|entry| entry.name.as_str()).collect();
@@ -172,7 +213,13 @@ impl Call<'_> {
     }
 
     /// Starts the task that this call stands for, or rejoins it.
-    async fn start(&self, spec: Spec, request: StartTaskRequest) -> Result<Started> {
+    async fn start(&self, spec: Spec, mut request: StartTaskRequest) -> Result<Started> {
+        // Without auto-detach the same field would end the command instead.
+        if let Some(max_wait) = self.max_wait.filter(|_| self.caller.coordinator.settings.tasks.auto_detach) {
+            let asked = sidework_proto::time::from_wire("timeout", request.detach_after)?;
+            request.detach_after =
+                Some(sidework_proto::time::to_wire(asked.map_or(max_wait, |asked| asked.min(max_wait))));
+        }
         let request = StartTaskRequest { request_id: self.request_id.clone(), spec: Some(spec), ..request };
         calls::start::start(self.caller, request, self.observer.is_some()).await
     }
@@ -180,19 +227,25 @@ impl Call<'_> {
     /// Waits as `StartTask` does, or for a streaming call as `RunTask` does.
     async fn attend(&self, started: Started) -> Result<(Task, Output)> {
         let Some(observer) = &self.observer else { return started.finish(self.time_left()).await };
-        let mut events = Box::pin(started.stream(0));
-        while let Some(event) = events.try_next().await? {
+        let (mut latest, mut events) = (started.task(), Box::pin(started.stream(0)));
+        loop {
+            let Ok(event) = tokio::time::timeout(self.time_left(), events.try_next()).await else {
+                return Ok((latest, Output::default()));
+            };
+            let Some(event) = event? else { fail!(Internal, "the task's stream ended early") };
+            latest = event.task.clone().unwrap_or(latest);
             let _ = match (event.task, event.output) {
                 (Some(task), Some(output)) => return Ok((task, output)),
                 (Some(task), None) => observer.send(Event::Task(task)).await,
                 (None, _) => observer.send(Event::Data(event.data)).await,
             };
         }
-        fail!(Internal, "the task's stream ended early")
     }
 
     fn time_left(&self) -> Duration {
-        if self.observer.is_some() { Duration::MAX } else { LONGEST_CALL.saturating_sub(self.began.elapsed()) }
+        // The margin lets a task that can be detached get there first.
+        let limit = self.max_wait.map_or(Duration::MAX, |max_wait| max_wait + Duration::from_secs(1));
+        if self.observer.is_some() { limit } else { limit.min(LONGEST_CALL) }.saturating_sub(self.began.elapsed())
     }
 
     /// Attends `started` and words the result: `ended` for a task that has, `detached` for one in the background.
@@ -211,7 +264,7 @@ impl Call<'_> {
             success(detached(&task, &output))
         } else if task.is_running() {
             CallToolResponse {
-                text: format!("{} is still running.", task.task_id),
+                text: format!("{} is still running. WaitFor waits for it.", task.task_id),
                 pending: true,
                 ..Default::default()
             }

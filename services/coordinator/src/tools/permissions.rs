@@ -19,17 +19,37 @@ use crate::{
 
 const ALLOW: &str = "Allow";
 
-pub fn all_names(settings: &Settings) -> Vec<String> {
-    offered(settings, None).map(|entry| entry.name.clone()).collect()
-}
-
 /// The tools of a caller with these rights; the host has `None`.
 pub fn offered<'a>(settings: &'a Settings, rights: Option<&'a Rights>) -> impl Iterator<Item = &'static Entry> + 'a {
     let at_the_bottom = rights.is_some_and(|rights| i64::from(rights.depth) >= settings.agents.max_depth.0);
     CATALOG.iter().filter(move |entry| {
-        let granted = filters(rights).all(|filter| grants(filter, &entry.name, |_| true));
-        granted && !settings.tools.disabled.contains(&entry.name) && !(at_the_bottom && entry.name == "workflow")
+        is_granted(rights, &entry.name)
+            && !settings.tools.disabled.contains(&entry.name)
+            && !(at_the_bottom && entry.name == "workflow")
     })
+}
+
+pub fn is_granted(rights: Option<&Rights>, tool: &str) -> bool {
+    filters(rights).all(|filter| grants(filter, tool, |_| true))
+}
+
+/// Another program has tools of its own, so only a caller that could run any command unasked may start one.
+pub fn check_may_start_program(caller: &Caller, session: PermissionMode) -> Result<()> {
+    let free = |rights: &Rights| {
+        let unasked = session <= PermissionMode::Bypass && rights.mode != PermissionMode::Plan as i32;
+        unasked
+            && rights
+                .filters
+                .iter()
+                .all(|filter| !filter.restricted && filter.deny.iter().all(|denied| denied == "workflow"))
+    };
+    if !caller.rights().is_none_or(free) {
+        fail!(
+            NotPermitted,
+            "that type is another program, to which your restrictions and approvals could not be applied"
+        );
+    }
+    Ok(())
 }
 
 fn filters(rights: Option<&Rights>) -> impl Iterator<Item = &ToolFilter> {
@@ -40,7 +60,7 @@ fn filters(rights: Option<&Rights>) -> impl Iterator<Item = &ToolFilter> {
 fn grants(filter: &ToolFilter, tool: &str, fits: impl Fn(&str) -> bool) -> bool {
     let allowed = !filter.restricted
         || filter.allow.iter().any(|grant| grant.tool == tool && (grant.only.is_empty() || fits(&grant.only)));
-    allowed && !filter.deny.iter().any(|denied| denied == tool)
+    allowed && !filter.denies(tool)
 }
 
 /// A sentence for the description of a tool that is granted only in part.
@@ -94,6 +114,7 @@ pub(super) async fn authorize(call: &Call<'_>) -> Result<Option<CallToolResponse
         "Bash" => ("run this command", PermissionMode::Bypass),
         "TaskInput" => ("type into a command", PermissionMode::Bypass),
         "Write" | "Edit" => ("change a file", PermissionMode::AcceptEdits),
+        name if name.starts_with(super::mcp::PREFIX) => ("call this MCP tool", PermissionMode::Bypass),
         _ => return Ok(None),
     };
     let command = call.text("command");
@@ -127,10 +148,16 @@ pub(super) async fn authorize(call: &Call<'_>) -> Result<Option<CallToolResponse
 }
 
 async fn seek_approval(call: &Call<'_>, subject: &str) -> Result<Option<CallToolResponse>> {
-    let fields = call.arguments.as_object().into_iter().flatten().filter(|(name, _)| *name != "description");
-    let shown: Vec<_> = fields
-        .map(|(name, value)| format!("{name}: {}", value.as_str().map_or_else(|| value.to_string(), String::from)))
-        .collect();
+    let fields = call
+        .arguments
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| call.name != "Bash" || *name != "description");
+    let named = call.name.starts_with(super::mcp::PREFIX).then(|| call.name.to_owned());
+    let shown = fields
+        .map(|(name, value)| format!("{name}: {}", value.as_str().map_or_else(|| value.to_string(), String::from)));
+    let shown: Vec<_> = named.into_iter().chain(shown).collect();
     let option = |label: &str| QuestionOption { label: label.into(), description: String::new() };
     let item = QuestionItem {
         question: format!("May {} {subject}?\n{}", call.caller.owner(), shown.join("\n").replace('\0', "\\0")),

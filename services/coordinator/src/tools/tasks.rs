@@ -23,13 +23,10 @@ use crate::{
 const UNATTENDED_LIMIT: Duration = Duration::from_secs(600);
 
 /// What is said of any task that goes on in the background.
-pub fn receipt(record: Record, task: &Task) -> Record {
+pub fn receipt(record: Record, task: &Task, no_wake: bool) -> Record {
     record
-        .with("automatic_notification", true)
-        .with(
-            "next_step",
-            "You will be notified when it ends, so go on with other work. If you cannot, use WaitFor; do not poll.",
-        )
+        .with("automatic_notification", !no_wake)
+        .with("next_step", format_args!("{} Go on with other work, or use WaitFor; do not poll.", super::told(no_wake)))
         .with(
             "human_shell_hint",
             match task.question() {
@@ -55,15 +52,15 @@ fn command_ended(task: &Task, output: &Output) -> String {
     lines.join("\n")
 }
 
-fn command_detached(task: &Task, output: &Output) -> String {
+fn command_detached(task: &Task, output: &Output, no_wake: bool) -> String {
     let record = Record::default()
         .with("task_id", &task.task_id)
         .maybe("pid", task.process().map(|process| process.pid))
         .with("description", &task.description)
         .with("status", task.status().word());
     match task.background_reason() {
-        BackgroundReason::Requested => receipt(record, task),
-        _ => receipt(record, task).section("foreground_output:", or_placeholder(&output.text)),
+        BackgroundReason::Requested => receipt(record, task, no_wake),
+        _ => receipt(record, task, no_wake).section("foreground_output:", or_placeholder(&output.text)),
     }
     .to_string()
 }
@@ -101,7 +98,10 @@ impl Call<'_> {
             detach_after,
             ..Default::default()
         };
-        self.conclude(self.start(Spec::Process(spec), request).await?, command_ended, command_detached).await
+        self.conclude(self.start(Spec::Process(spec), request).await?, command_ended, |task, output| {
+            command_detached(task, output, self.no_wake)
+        })
+        .await
     }
 
     pub(super) async fn task_list(&self) -> Result<CallToolResponse> {
@@ -192,10 +192,12 @@ impl Call<'_> {
     pub(super) async fn wait_for(&self) -> Result<CallToolResponse> {
         let listed = self.arguments["task_ids"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let named = self.arguments["task_id"].as_str().filter(|task_id| !task_id.is_empty());
+        let limit =
+            Duration::from_secs(self.number("timeout").unwrap_or(0) as u64).min(self.max_wait.unwrap_or(Duration::MAX));
         let request = WaitForRequest {
             task_ids: named.into_iter().chain(listed).map(String::from).collect(),
             all: self.flag("all") == Some(true),
-            timeout: self.seconds("timeout"),
+            timeout: Some(time::to_wire(limit)),
             pattern: self.text("pattern"),
             offset: self.number("offset").unwrap_or(0),
             port: self.number("port").unwrap_or(0) as i32,
@@ -214,7 +216,7 @@ impl Call<'_> {
             .with("wait_status", status)
             .maybe("task_id", first.or(named))
             .with("waited_ms", waited_ms)
-            .with("timeout_ms", self.number("timeout").unwrap_or(0) * 1000)
+            .with("timeout_ms", limit.as_millis())
             .with("matched_line", &waited.matched_line)
             .maybe("next_offset", Some(waited.next_offset).filter(|offset| *offset > 0));
         // All of them count as delivered, so each shows its output, and together no more than two views' worth.
@@ -261,7 +263,7 @@ impl Call<'_> {
                 .with("task_id", &task.task_id)
                 .with("description", &task.description)
                 .with("status", task.status().word());
-            receipt(record, task).to_string()
+            receipt(record, task, self.no_wake).to_string()
         };
         self.conclude(started, ended, detached).await
     }

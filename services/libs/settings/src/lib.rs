@@ -32,6 +32,7 @@ sections! {
         tools: Tools = Tools::default(),
         output: Output = Output::default(),
         runner: Runner = Runner::default(),
+        mcp_servers: BTreeMap<String, McpServer> = BTreeMap::new(),
         store: Store = Store::default(),
         providers: BTreeMap<String, Provider> = BTreeMap::new(),
         models: BTreeMap<String, Model> = BTreeMap::new(),
@@ -71,6 +72,10 @@ sections! {
         capacity: Count = Count(8192),
         cgroup: String = String::new(),
         plugins: Vec<PathBuf> = Vec::new(),
+    }
+    McpServer {
+        command: Vec<String> = Vec::new(),
+        env: BTreeMap<String, String> = BTreeMap::new(),
     }
     Store {
         url: String = String::new(),

@@ -81,6 +81,12 @@ fn check(settings: &Settings) -> Result<()> {
             fail!(BadSettings, "providers.{name}.base_url must begin with http:// or https://");
         }
     }
+    for (name, server) in &settings.mcp_servers {
+        if server.command.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+        {
+            fail!(BadSettings, "mcp_servers.{name} needs a command, and a name of letters, digits, `_` and `-`");
+        }
+    }
     let url = &settings.store.url;
     if !url.is_empty() && !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
         fail!(BadSettings, "store.url must begin with postgres://; leave it unset for SQLite");

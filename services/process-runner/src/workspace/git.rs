@@ -16,7 +16,7 @@ const CHECKOUT: Duration = Duration::from_secs(300);
 async fn git(folder: impl AsRef<Path>, arguments: &[&str], patience: Duration) -> anyhow::Result<String> {
     let mut command = tokio::process::Command::new("git");
     // Hooks and filters are the workspace's code, so they get no more than a command would.
-    let inherited = std::env::vars().filter(|(name, value)| !sidework_proto::env::is_withheld(name, value));
+    let inherited = sidework_proto::env::inheritable();
     command
         .env_clear()
         .envs(inherited)

@@ -29,6 +29,8 @@ pub struct Definition {
     pub worktree: bool,
     pub omit_instructions: bool,
     pub for_host: Map<String, Value>,
+    /// A command that speaks the Agent Client Protocol, in place of a model.
+    pub acp: Option<String>,
     #[serde(skip)]
     ephemeral: Option<bool>,
     #[serde(skip)]
@@ -94,6 +96,12 @@ fn check(matter: &Matter, is_json: bool) -> Result<Definition, Fault> {
     if is_json && prompt.is_none() {
         return Err(fault("prompt", "is required in a JSON definition"));
     }
+    let unenforceable = ["tools", "disallowedTools", "permissionMode", "model", "maxTurns"]
+        .into_iter()
+        .find(|key| matter.fields.contains_key(*key));
+    if let Some(key) = unenforceable.filter(|_| matter.fields.contains_key("acp")) {
+        return Err(fault(key, "cannot go with `acp`: another program has its own settings for that"));
+    }
     matter.one_of("memory", &["user", "project", "local"])?;
     Ok(Definition {
         name: name
@@ -115,6 +123,7 @@ fn check(matter: &Matter, is_json: bool) -> Result<Definition, Fault> {
             .filter(|(key, _)| FOR_HOST.contains(&key.as_str()))
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect(),
+        acp: matter.text("acp")?,
         ephemeral: matter.flag("ephemeral")?,
         ephemeral_ttl_ms: matter.number("ephemeralTtlMs", 1)?,
         auto_release_ms: matter.number("autoReleaseMs", 0)?,

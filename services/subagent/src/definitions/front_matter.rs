@@ -3,7 +3,8 @@
 use serde_json::{Map, Value};
 
 /// The known keys. Others are passed over, but these end a description that runs on over several lines.
-const KEYS: [&str; 21] = [
+const KEYS: [&str; 22] = [
+    "acp",
     "name",
     "description",
     "tools",

@@ -146,7 +146,7 @@ impl Library {
             let (filter, warnings) = definition.filter(tools);
             listing.problems.extend(warnings.iter().map(|warning| problem(file, "tools", warning, true)));
             let granted = |tool: &String| match filter.restricted {
-                _ if filter.deny.contains(tool) => Vec::new(),
+                _ if filter.denies(tool) => Vec::new(),
                 false => vec![tool.clone()],
                 true => {
                     let grants = filter.allow.iter().filter(|grant| grant.tool == *tool);

@@ -71,7 +71,17 @@ pub fn only_read(entries: &[String]) -> bool {
     !entries.is_empty() && entries.iter().all(|entry| ["read", "glob", "grep"].contains(&fold(entry).as_str()))
 }
 
+/// `mcp__server` is all of that server's tools.
+fn mcp_pattern(name: &str) -> Option<String> {
+    let rest = name.strip_prefix("mcp__")?;
+    Some(if rest.contains("__") || rest.ends_with('*') { name.into() } else { format!("{name}__*") })
+}
+
 fn meanings<'a>(name: &str, known: &'a [String]) -> Vec<&'a String> {
+    if let Some(pattern) = mcp_pattern(name) {
+        let scope = ToolFilter { deny: vec![pattern], ..ToolFilter::default() };
+        return known.iter().filter(|tool| scope.denies(tool)).collect();
+    }
     let name = fold(name);
     let synonyms = SYNONYMS.iter().find(|(synonym, _)| *synonym == name).map_or(&[][..], |(_, tools)| tools);
     known.iter().filter(|tool| name == "*" || fold(tool) == name || synonyms.contains(&tool.as_str())).collect()
@@ -105,6 +115,8 @@ impl Definition {
             dropped.extend((filter.allow.len() == before).then_some(entry.as_str()));
         }
         for entry in &self.disallowed_tools {
+            // A server that is down now may be back later, so its denial is kept as written.
+            filter.deny.extend(mcp_pattern(entry).or((entry == "*").then(|| entry.clone())));
             // Here prose is read the other way: every tool that it mentions is denied.
             let words = cut(entry, |character| character.is_whitespace() || ",;.".contains(character));
             for tool in words.into_iter().flat_map(|word| meanings(word.split('(').next().unwrap_or_default(), known)) {

@@ -83,6 +83,26 @@ trait Format: Send {
     fn finish(self: Box<Self>) -> Option<Reply>;
 }
 
+impl Endpoint {
+    /// Anthropic's base URL is usually given without its version.
+    fn url(&self, path: &str) -> String {
+        match self.api {
+            Api::Anthropic => format!("{}/v1/{path}", self.base_url.trim_end_matches("/v1")),
+            Api::Openai | Api::OpenaiResponses => format!("{}/{path}", self.base_url),
+        }
+    }
+
+    fn sign(&self, request: reqwest::RequestBuilder) -> reqwest::RequestBuilder {
+        let request =
+            if self.api == Api::Anthropic { request.header("anthropic-version", "2023-06-01") } else { request };
+        match (&self.key, self.api) {
+            (Some(key), Api::Anthropic) => request.header("x-api-key", key),
+            (Some(key), _) => request.bearer_auth(key),
+            (None, _) => request,
+        }
+    }
+}
+
 /// Made at first use, since loading the root certificates takes time and memory.
 #[derive(Default)]
 pub struct Http(OnceLock<Result<reqwest::Client, String>>);
@@ -104,6 +124,15 @@ impl Http {
         client.as_ref().map_err(|error| Failure::fatal(format!("cannot set up HTTP: {error}")))
     }
 
+    /// Asks for the list of models, which costs nothing. A server that has no such list has still been reached.
+    pub async fn probe(&self, endpoint: &Endpoint) -> Result<(), Failure> {
+        let request = endpoint.sign(self.client()?.get(endpoint.url("models")).timeout(Duration::from_secs(5)));
+        match request.send().await.map_err(Failure::of_transport)? {
+            response if response.status().is_success() || matches!(response.status().as_u16(), 404 | 405) => Ok(()),
+            response => Err(Failure::of_response(response).await.without(endpoint.key.as_deref())),
+        }
+    }
+
     /// Builds the request at once, so that the future holds nothing of the prompt. `on_text` sees the text so far.
     pub fn complete<'a, F: Fn(&str) + 'a>(
         &'a self,
@@ -114,35 +143,23 @@ impl Http {
     ) -> impl Future<Output = Result<Reply, Failure>> + use<'a, F> {
         let (base, context) = (&endpoint.base_url, prompt.context.clone());
         let (url, body, format): (_, _, Box<dyn Format>) = match endpoint.api {
-            Api::Anthropic => (
-                format!("{}/v1/messages", base.trim_end_matches("/v1")),
-                anthropic::body(&prompt),
-                Box::<anthropic::Reader>::default(),
-            ),
+            Api::Anthropic => (endpoint.url("messages"), anthropic::body(&prompt), Box::<anthropic::Reader>::default()),
             Api::Openai => {
-                (format!("{base}/chat/completions"), chat::body(&prompt, base), Box::<chat::Reader>::default())
+                (endpoint.url("chat/completions"), chat::body(&prompt, base), Box::<chat::Reader>::default())
             }
             Api::OpenaiResponses => {
-                (format!("{base}/responses"), responses::body(&prompt), Box::<responses::Reader>::default())
+                (endpoint.url("responses"), responses::body(&prompt), Box::<responses::Reader>::default())
             }
         };
         let body = body.to_string();
         async move {
-            let mut request = self
+            let request = self
                 .client()?
                 .post(url)
                 .header("content-type", "application/json")
                 .header("accept", "text/event-stream")
                 .body(body);
-            if endpoint.api == Api::Anthropic {
-                request = request.header("anthropic-version", "2023-06-01");
-            }
-            request = match (&endpoint.key, endpoint.api) {
-                (Some(key), Api::Anthropic) => request.header("x-api-key", key),
-                (Some(key), _) => request.bearer_auth(key),
-                (None, _) => request,
-            };
-            let reply = receive(request, format, stall, on_text)
+            let reply = receive(endpoint.sign(request), format, stall, on_text)
                 .await
                 .map_err(|failure| failure.without(endpoint.key.as_deref()))?;
             Ok(Reply { context, ..reply })

@@ -52,7 +52,7 @@ pub fn size(entry: &Entry) -> usize {
     match entry {
         Entry::User { text, .. } | Entry::ToolResult { text, .. } => text.len() + 32,
         Entry::Assistant(reply) => reply.blocks.iter().map(block).sum(),
-        Entry::Opened | Entry::Turn { .. } | Entry::Compaction { .. } | Entry::Note { .. } => 0,
+        Entry::Opened | Entry::Linked { .. } | Entry::Turn { .. } | Entry::Compaction { .. } | Entry::Note { .. } => 0,
     }
 }
 

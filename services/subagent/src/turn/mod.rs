@@ -44,7 +44,7 @@ fn agent_id(claim: &Claim) -> &str {
 }
 
 /// The entries of this task's turn.
-fn own<'e>(claim: &Claim, entries: &'e [Entry]) -> &'e [Entry] {
+pub fn own<'e>(claim: &Claim, entries: &'e [Entry]) -> &'e [Entry] {
     let begins = |entry: &Entry| matches!(entry, Entry::Turn { task_id } if *task_id == claim.task.task_id);
     &entries[entries.iter().position(begins).unwrap_or(entries.len())..]
 }
@@ -57,7 +57,11 @@ pub async fn partial_work(claim: &Claim) -> Result<String> {
 
 /// Returns once the turn has settled.
 pub async fn run(claim: &Claim) -> Result<()> {
-    let mut turn = Turn::open(claim).await?;
+    let pin = Pin::load(&claim.service, agent_id(claim)).await?;
+    if let Some(command) = &pin.acp {
+        return Box::pin(crate::acp::run(claim, &pin, command)).await;
+    }
+    let mut turn = Turn::open(claim, pin).await?;
     loop {
         turn.run_calls().await?;
         let tree = turn.read_inbox().await?;
@@ -71,7 +75,7 @@ pub async fn run(claim: &Claim) -> Result<()> {
         let failed = outcome.outcome == WorkOutcome::Failed;
         let result = if failed { history::digest(turn.own()) } else { outcome.result };
         crash_point("subagent-before-settle");
-        if claim.settle(Outcome { result, ..outcome }, Some(turn.inbox_position())).await? {
+        if claim.settle(Outcome { result, ..outcome }, Some(transcript::inbox_position(&turn.entries))).await? {
             return Ok(());
         }
         if failed {
@@ -82,11 +86,10 @@ pub async fn run(claim: &Claim) -> Result<()> {
 }
 
 impl<'a> Turn<'a> {
-    async fn open(claim: &'a Claim) -> Result<Turn<'a>> {
+    async fn open(claim: &'a Claim, pin: Pin) -> Result<Turn<'a>> {
         let (service, acting) = (&claim.service, &claim.acting);
         let settings = service.settings.load()?;
-        let (pin, entries, listed) = tokio::try_join!(
-            Pin::load(service, agent_id(claim)),
+        let (entries, listed) = tokio::try_join!(
             transcript::load(&service.records, agent_id(claim)),
             call!(acting.tools.list_tools(ListToolsRequest::default())),
         )?;
@@ -140,17 +143,11 @@ impl<'a> Turn<'a> {
         Ok(())
     }
 
-    fn inbox_position(&self) -> i64 {
-        let position = |entry: &Entry| {
-            if let Entry::User { inbox_position: position @ 1.., .. } = entry { Some(*position) } else { None }
-        };
-        self.entries.iter().rev().find_map(position).unwrap_or(0)
-    }
-
     /// Moves the inbox into the transcript and reports the usage. Returns the whole tree's.
     async fn read_inbox(&mut self) -> Result<Usage> {
         loop {
-            let (usage, inbox_position) = (Some(transcript::usage(self.own())), Some(self.inbox_position()));
+            let (usage, inbox_position) =
+                (Some(transcript::usage(self.own())), Some(transcript::inbox_position(&self.entries)));
             let renewed = self
                 .claim
                 .renew(RenewClaimRequest { usage, inbox_position, activity: Some(String::new()), ..Default::default() })

@@ -22,7 +22,7 @@ use crate::{
     ledger::{Ledger, agents::AgentRow},
     lifecycle::Cause,
     peers::{PATIENCE, ask, ask_runner, ask_subagents},
-    tools::permissions,
+    tools::mcp,
 };
 
 async fn describe(caller: &Caller, agent_id: String) -> Result<Option<Agent>> {
@@ -96,12 +96,11 @@ pub async fn delete_agent(caller: &Caller, request: DeleteAgentRequest) -> Resul
 
 pub async fn definitions(caller: &Caller, cwd: &str) -> Result<ParseDefinitionsResponse> {
     let coordinator = &caller.coordinator;
-    let survey = SurveyRequest { folder: caller.locate(cwd).await?, definitions: true, ..Default::default() };
+    let folder = caller.locate(cwd).await?;
+    let tools = mcp::all_names(coordinator, &folder).await?;
+    let survey = SurveyRequest { folder, definitions: true, ..Default::default() };
     let files = ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?.definitions;
-    ask_subagents!(
-        coordinator,
-        parse_definitions(ParseDefinitionsRequest { files, tools: permissions::all_names(&coordinator.settings) })
-    )
+    ask_subagents!(coordinator, parse_definitions(ParseDefinitionsRequest { files, tools }))
 }
 
 pub async fn list_definitions(caller: &Caller, request: ListDefinitionsRequest) -> Result<ListDefinitionsResponse> {

@@ -14,7 +14,7 @@ use crate::{
     checks, kinds,
     ledger::{Ledger, admission::Timing, agents::AgentRow, replies::Key, task_row::TaskRow},
     peers::{LONG_WORK, PATIENCE, ask_runner, ask_subagents},
-    tools::permissions,
+    tools::mcp,
 };
 
 /// How a turn that the message starts is to run.
@@ -194,7 +194,7 @@ async fn pass_gate(caller: &Caller, mut row: AgentRow, lineage: Lineage) -> Resu
             survey.definitions = origin.definitions;
         }
     }
-    let tools = permissions::all_names(&coordinator.settings);
+    let tools = mcp::all_names(coordinator, &row.agent.workspace).await?;
     let verdict = ask_subagents!(
         coordinator,
         judge_resume(JudgeResumeRequest { agent_id: row.id().into(), lineage: Some(lineage), survey, tools })

@@ -19,7 +19,7 @@ use crate::{
     checks, kinds,
     ledger::{Ledger, admission::Timing, agents::AgentRow, task_row::Rights},
     peers::{LONG_WORK, PATIENCE, ask_runner, ask_subagents},
-    tools::permissions,
+    tools::{mcp, permissions},
 };
 
 const SWITCH: &str = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS";
@@ -82,6 +82,8 @@ async fn launch(
     let session = caller.transact(|ledger, caller| ledger.session_or_default(&caller.session)).await?;
     checks::text("cwd", &spec.cwd, checks::PATH)?;
     let folder = caller.folder(&session.session.workspace, &spec.cwd);
+    let tools = mcp::all_names(coordinator, &folder).await?;
+    let session_mode = session.session.permission_mode();
     let survey = SurveyRequest {
         folder,
         git: true,
@@ -101,11 +103,14 @@ async fn launch(
             session_model: session.session.model,
         }),
         survey: Some(ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?),
-        tools: permissions::all_names(&coordinator.settings),
+        tools,
         one_shot,
     };
     let plan = ask_subagents!(coordinator, prepare_agent(request.clone()))?;
     permissions::check_agent_type(caller, &plan.subagent_type)?;
+    if plan.is_program {
+        permissions::check_may_start_program(caller, session_mode)?;
+    }
     let switch = session.env.get(SWITCH).cloned().into_iter().chain(std::env::var(SWITCH)).any(|value| is_on(&value));
     let timing = timing(caller, &start, &plan, one_shot, switch)?;
 

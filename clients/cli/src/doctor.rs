@@ -1,0 +1,78 @@
+//! `doctor`: tries each part, and says how to mend what fails.
+
+use anyhow::Result;
+use sidework_client::{
+    Client, Target, call,
+    v1::{start_task_request::Spec, *},
+};
+use sidework_output::one_line;
+
+use crate::{Context, Options, print};
+
+fn check(subject: &str, outcome: Result<String, String>) -> Check {
+    Check { subject: subject.into(), ok: outcome.is_ok(), detail: outcome.unwrap_or_else(|fault| fault) }
+}
+
+/// The count of what loaded, and each file that did not.
+fn files(subject: &str, listed: sidework_client::Result<(usize, Vec<Problem>)>) -> Vec<Check> {
+    let (count, problems) = listed.as_ref().cloned().unwrap_or_default();
+    let problem = |problem: Problem| Check {
+        subject: subject.into(),
+        ok: problem.warning,
+        detail: format!("{}: {}", problem.path, problem.message),
+    };
+    [check(subject, listed.map(|_| format!("{count} found from this folder")).map_err(|error| error.message))]
+        .into_iter()
+        .chain(problems.into_iter().map(problem))
+        .collect()
+}
+
+async fn examine(context: &Context) -> Result<Vec<Check>> {
+    let (client, session_id, cwd) = (&context.client, context.session_id.clone(), context.folder(None)?);
+    let mut checks = vec![check("coordinator", Ok("it answers".into()))];
+    let spec = ProcessSpec { command: "true".into(), cwd: cwd.clone(), ..Default::default() };
+    let ran = client.start(context.start_request(Spec::Process(spec), Some(std::time::Duration::from_secs(10)))).await;
+    checks.push(check(
+        "runner",
+        match ran.map(|ran| ran.task.unwrap_or_default()) {
+            Ok(task) if task.status() == TaskStatus::Completed => Ok("it ran a command".into()),
+            Ok(task) => Err(format!("`true` did not complete ({}); see the server's log", print::summary(&task))),
+            Err(error) => Err(error.message),
+        },
+    ));
+    match call!(client.server.diagnose(DiagnoseRequest::default())).await {
+        Ok(diagnosed) => checks.extend(diagnosed.checks),
+        Err(error) => checks.push(check("subagents", Err(error.message))),
+    }
+    let definitions = call!(
+        client.agents.list_definitions(ListDefinitionsRequest { session_id: session_id.clone(), cwd: cwd.clone() })
+    )
+    .await;
+    checks.extend(files("definitions", definitions.map(|listed| (listed.definitions.len(), listed.problems))));
+    let workflows = call!(client.workflows.list_workflows(ListWorkflowsRequest { session_id, cwd })).await;
+    checks.extend(files("workflows", workflows.map(|listed| (listed.workflows.len(), listed.problems))));
+    Ok(checks)
+}
+
+pub async fn run(options: &Options, target: &Target) -> Result<u8> {
+    let checks = match Client::connect_or_start(target, &std::env::current_exe()?).await {
+        Ok(client) => {
+            examine(&Context::new(client.with_patience(std::time::Duration::from_secs(3)), options, target)).await?
+        }
+        Err(error) => vec![check("server", Err(error.message))],
+    };
+    let healthy = checks.iter().all(|check| check.ok);
+    if options.json {
+        print::json("DiagnoseResponse", &DiagnoseResponse { checks })?;
+    } else {
+        for Check { subject, ok, detail } in checks {
+            print::line(format_args!(
+                "{:<6}{}: {}",
+                if ok { "ok" } else { "FAULT" },
+                one_line(&subject),
+                print::text(&detail)
+            ))?;
+        }
+    }
+    Ok((!healthy).into())
+}

@@ -1,0 +1,23 @@
+//! `Diagnose`: the checks that only the services can make.
+
+use sidework_proto::{
+    Result,
+    subagent::CheckModelsRequest,
+    v1::{Check, DiagnoseRequest, DiagnoseResponse},
+};
+
+use crate::{caller::Caller, peers::ask_subagents, tools::mcp};
+
+pub async fn diagnose(caller: &Caller, _: DiagnoseRequest) -> Result<DiagnoseResponse> {
+    let mut checks = ask_subagents!(caller.coordinator, check_models(CheckModelsRequest {}))?.checks;
+    let listing = mcp::list(&caller.coordinator, &caller.locate("").await?).await?;
+    checks.extend(caller.coordinator.settings.mcp_servers.keys().map(|name| {
+        let fault = listing.faults.get(name).map(|fault| format!("{fault}; check mcp_servers.{name}.command"));
+        Check {
+            subject: format!("MCP server {name}"),
+            ok: fault.is_none(),
+            detail: fault.unwrap_or("it answers".into()),
+        }
+    }));
+    Ok(DiagnoseResponse { checks })
+}

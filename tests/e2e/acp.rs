@@ -1,0 +1,61 @@
+//! Other programs as subagents, over the Agent Client Protocol.
+
+use crate::prelude::*;
+
+fn define(server: &Server, name: &str, options: &str) {
+    server.write("agent.py", include_str!("acp_agent.py"));
+    server.define(name, &format!("acp: python3 agent.py {options}"));
+}
+
+#[tokio::test]
+async fn it_answers_resumes_where_it_can_load_and_is_refused_where_it_cannot() {
+    let server = Server::start().await;
+    define(&server, "other", "");
+    let (task, output) = server.run(agent("other", "one")).await;
+    assert_eq!((output.text.as_str(), server.strays().len()), ("You are other. one;", 0), "{task:?}");
+    assert_eq!(server.converse(&agent_id(&task), "two").await.1.text, "You are other. one;two;");
+    assert_has!(
+        server.converse(&agent_id(&task), "crash").await.0.stop_reason,
+        "failed before it had answered",
+        "it broke"
+    );
+
+    define(&server, "forgetful", "--forgetful");
+    let agent_id = agent_id(&server.run(agent("forgetful", "one")).await.0);
+    assert_eq!(server.send(&agent_id, "two").await.unwrap_err().reason, Reason::AcpSessionUnavailable);
+}
+
+#[tokio::test]
+async fn a_permission_request_is_a_question_that_outlasts_a_crash() {
+    let mut server = Server::start().await;
+    define(&server, "other", "");
+    for (given, outcome) in [("allow", "allow_once"), ("--dismiss", "reject_once")] {
+        let task = server.spawn(agent("other", "ask")).await;
+        let question = server.first_active("question").await;
+        server.send(&agent_id(&task), "more").await.unwrap();
+        server.restart().await;
+        assert_eq!(server.cli(&["answer", &question.task_id, given]).await.0, 0);
+        assert_eq!(server.ended(&task.task_id).await.1.text, format!("You are other. ask {outcome};more;"));
+        assert_eq!(server.cli(&["agents", "attach", &agent_id(&task)]).await.1.matches("[Tool: Delete it]").count(), 1);
+    }
+    let task_id = server.spawn(agent("other", "ask")).await.task_id;
+    server.first_active("question").await;
+    assert_eq!(
+        (server.stop(&task_id).await.status(), server.active().await, server.strays().len()),
+        (TaskStatus::Killed, vec![], 0)
+    );
+}
+
+#[tokio::test]
+async fn it_is_no_way_around_a_restriction() {
+    let start = json!({ "description": "d", "prompt": "go", "subagent_type": "other" });
+    let (server, _provider) =
+        scripted(move |seen| if seen.step() == 0 { Say::call("Agent", start.clone()) } else { Say::text(seen.last()) })
+            .await;
+    define(&server, "other", "");
+    server.define("narrow", "tools: Agent, Read");
+    server.define("muddled", "acp: some-agent\ntools: Read");
+    assert_has!(server.run(agent("narrow", "go")).await.1.text, "NOT_PERMITTED");
+    assert_has!(server.run(agent("", "go")).await.1.text, "You are other. go;");
+    assert_has!(server.try_run(agent("muddled", "go")).await.unwrap_err(), "BAD_DEFINITION", "acp");
+}

@@ -1,0 +1,189 @@
+//! MCP in both directions: the bridge for a host, and servers for subagents.
+
+use std::process::Stdio;
+
+use serde_json::Value;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    process::{Child, ChildStdout},
+};
+
+use crate::prelude::*;
+
+struct Host {
+    bridge: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    next_id: u64,
+}
+
+impl Host {
+    async fn connect(server: &Server, arguments: &[&str], capabilities: Value) -> Host {
+        let mut command = tokio::process::Command::from(server.command());
+        let mut bridge = command
+            .arg("mcp")
+            .args(arguments)
+            .env("HOSTS", "own")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let mut host = Host { lines: BufReader::new(bridge.stdout.take().unwrap()).lines(), bridge, next_id: 100 };
+        host.call("initialize", json!({ "protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": { "name": "test", "version": "1" } })).await;
+        host.send(json!({ "method": "notifications/initialized" })).await;
+        host
+    }
+
+    async fn send(&mut self, mut message: Value) {
+        message["jsonrpc"] = "2.0".into();
+        self.bridge.stdin.as_mut().unwrap().write_all(format!("{message}\n").as_bytes()).await.unwrap();
+    }
+
+    async fn until(&mut self, wanted: impl Fn(&Value) -> bool) -> Value {
+        loop {
+            let message = serde_json::from_str(
+                &tokio::time::timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap().unwrap(),
+            )
+            .unwrap();
+            if wanted(&message) {
+                return message;
+            }
+        }
+    }
+
+    async fn call(&mut self, method: &str, params: Value) -> Value {
+        self.next_id += 1;
+        let id = self.next_id;
+        self.send(json!({ "id": id, "method": method, "params": params })).await;
+        self.until(|message| message["id"] == id).await["result"].take()
+    }
+
+    async fn tool(&mut self, name: &str, arguments: Value) -> String {
+        let result = self.call("tools/call", json!({ "name": name, "arguments": arguments })).await;
+        result["content"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|part| part["text"].as_str().unwrap())
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+
+    async fn hang_up(mut self) {
+        drop(self.bridge.stdin.take());
+        assert!(self.bridge.wait().await.unwrap().success());
+    }
+}
+
+#[tokio::test]
+async fn endings_ride_on_the_next_result_and_the_session_closes_with_the_bridge() {
+    let server = Server::start().await;
+    let mut host = Host::connect(&server, &["--session", "named"], json!({})).await;
+    let tools = host.call("tools/list", json!({})).await.to_string();
+    assert!(
+        tools.contains("\"Bash\"")
+            && !["\"Agent\"", "\"AskUserQuestion\"", "are notified"].iter().any(|part| tools.contains(part)),
+        "{tools}"
+    );
+    let started = host
+        .tool("Bash", json!({ "command": format!("{}; echo $HOSTS", gate("go")), "run_in_background": true }))
+        .await;
+    assert_has!(started, "automatic_notification: false", "WaitFor");
+    server.write("go", "");
+    server.ended(&field(&started, "task_id")).await;
+    assert_has!(host.tool("Bash", json!({ "command": "echo next" })).await, "next\n<notification", "\nown\n");
+    let left = field(&host.tool("Bash", json!({ "command": "sleep 120", "run_in_background": true })).await, "task_id");
+    assert_eq!(host.call("tools/call", json!({ "name": "Bash", "arguments": {} })).await["isError"], true);
+    host.hang_up().await;
+    assert_eq!(server.get(&left).await.stopped_by, "session_close");
+
+    let mut host = Host::connect(&server, &["--session", "named"], json!({})).await;
+    assert_has!(host.tool("TaskList", json!({})).await, "has been restored", left);
+    assert_eq!(host.tool("TaskList", json!({})).await, "active_background_tasks: 0");
+}
+
+#[tokio::test]
+async fn a_long_call_sends_progress_can_be_cancelled_and_returns_in_time() {
+    let (server, _provider) = scripted(|_| Say::stall()).await;
+    let mut host = Host::connect(&server, &[], json!({})).await;
+    let call = json!({ "name": "Bash", "arguments": { "command": "echo working; sleep 120" }, "_meta": { "progressToken": "p" } });
+    host.send(json!({ "id": 1, "method": "tools/call", "params": call })).await;
+    host.until(|message| message["params"]["progressToken"] == "p" && message["params"]["message"] == "working").await;
+    host.send(json!({ "method": "notifications/cancelled", "params": { "requestId": 1 } })).await;
+    eventually(async || server.active().await, Vec::is_empty).await;
+
+    let mut hasty = Host::connect(&server, &["--max-wait", "200ms"], json!({})).await;
+    assert_has!(hasty.tool("Bash", json!({ "command": "sleep 120", "timeout": 500 })).await, "status: running");
+    assert_has!(hasty.tool("Agent", json!({ "description": "d", "prompt": "go" })).await, "status: async_launched");
+    assert_has!(
+        hasty.tool("Agent", json!({ "description": "d", "prompt": "go", "subagent_type": "explore" })).await,
+        "still running",
+        "WaitFor"
+    );
+    assert_has!(hasty.tool("WaitFor", json!({ "timeout": 600 })).await, "wait_status: timed_out", "timeout_ms: 200");
+}
+
+#[tokio::test]
+async fn questions_become_elicitations_and_saved_workflows_prompts() {
+    let server = Server::start().await;
+    server.write(".claude/workflows/audit.js", crate::workflows::script(""));
+    let mut host = Host::connect(&server, &[], json!({ "elicitation": { "form": {} } })).await;
+    assert_has!(host.call("tools/list", json!({})).await, "\"AskUserQuestion\"");
+    let options = json!([{ "label": "Red" }, { "label": "Blue" }]);
+    let questions = json!({ "questions": [{ "question": "One?", "options": options }, { "question": "Any?", "options": options, "multi_select": true }] });
+    let accepted = json!({ "action": "accept", "content": { "q1": "Blue", "q2_1": true, "q2_other": "Green" } });
+    for (id, response, expected) in
+        [(1001, accepted, r#"{"One?":"Blue","Any?":"Red, Green"}"#), (1002, json!({ "action": "decline" }), "declined")]
+    {
+        host.send(json!({ "id": id, "method": "tools/call", "params": { "name": "AskUserQuestion", "arguments": questions } })).await;
+        let asked = host.until(|message| message["method"] == "elicitation/create").await;
+        assert_eq!(asked["params"]["requestedSchema"]["properties"]["q1"]["enum"], json!(["Red", "Blue"]));
+        host.send(json!({ "id": asked["id"], "result": response })).await;
+        assert_has!(
+            host.until(|message| message["id"] == id).await["result"]["content"][0]["text"].as_str().unwrap(),
+            expected
+        );
+    }
+    assert_eq!(host.call("prompts/list", json!({})).await["prompts"][0]["name"], "audit");
+    assert_has!(
+        host.call("prompts/get", json!({ "name": "audit", "arguments": { "args": "the parser" } })).await,
+        "audit",
+        "the parser"
+    );
+}
+
+#[tokio::test]
+async fn a_subagent_uses_the_mcp_servers_that_its_definition_allows() {
+    // Another sidework's bridge is a real MCP server.
+    let other = Server::start().await;
+    let servers = format!(
+        "[mcp_servers.box]\ncommand = [{:?}, 'mcp', '--state-dir', {:?}]\nenv = {{ GIVEN = 'yes' }}\n[mcp_servers.broken]\ncommand = ['no_such_program_x']",
+        binary(),
+        other.state
+    );
+    let (server, provider) = scripted_with("anthropic", &servers, |seen| {
+        if seen.step() == 0 {
+            Say::call("mcp__box__Bash", json!({ "command": "echo $GIVEN $MOCK_LOGIN" }))
+        } else {
+            Say::text(seen.last())
+        }
+    })
+    .await;
+    let cases = [
+        ("", true),
+        ("tools: mcp__box", true),
+        ("tools: mcp__box__*", true),
+        ("tools: mcp__box__Bash", true),
+        ("tools: mcp__box__Read", false),
+        ("disallowedTools: mcp__box", false),
+    ];
+    for (front_matter, allowed) in cases {
+        server.define("it", front_matter);
+        let text = server.run(agent("it", "go")).await.1.text;
+        assert!(if allowed { text == "yes" } else { text.starts_with("NOT_PERMITTED") }, "{front_matter}: {text}");
+        assert_eq!(provider.last().tools.contains(&"mcp__box__Bash".into()), allowed);
+    }
+    server.define("it", "permissionMode: plan");
+    assert_has!(server.run(agent("it", "go")).await.1.text, "plan mode");
+    assert_has!(server.cli(&["doctor"]).await.1, "ok    MCP server box", "FAULT MCP server broken");
+}
