@@ -10,6 +10,7 @@ pub mod transport;
 
 pub use error::{Error, Reason, Result};
 pub use generated::{keeper::v1 as keeper, runner::v1 as runner, subagent::v1 as subagent, v1};
+pub use task::plain_tool_name;
 
 /// Every package's descriptors, for reflection and for protobuf's JSON mapping.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -108,3 +108,11 @@ impl crate::subagent::ToolFilter {
         self.deny.iter().any(|denied| denied.strip_suffix('*').map_or(denied == tool, |start| tool.starts_with(start)))
     }
 }
+
+/// An MCP tool's name in the only characters, and at most the length, that every provider allows.
+pub fn plain_tool_name(name: &str) -> String {
+    name.chars()
+        .map(|character| if character.is_ascii_alphanumeric() || character == '-' { character } else { '_' })
+        .take(64)
+        .collect()
+}

@@ -35,7 +35,9 @@ async fn a_permission_request_is_a_question_that_outlasts_a_crash() {
         server.send(&agent_id(&task), "more").await.unwrap();
         server.restart().await;
         assert_eq!(server.cli(&["answer", &question.task_id, given]).await.0, 0);
-        assert_eq!(server.ended(&task.task_id).await.1.text, format!("You are other. ask {outcome};more;"));
+        // The program answers each message with all that it has heard.
+        let first = format!("You are other. ask {outcome};");
+        assert_eq!(server.ended(&task.task_id).await.1.text, format!("{first}\n\n{first}more;"));
         assert_eq!(server.cli(&["agents", "attach", &agent_id(&task)]).await.1.matches("[Tool: Delete it]").count(), 1);
     }
     let task_id = server.spawn(agent("other", "ask")).await.task_id;

@@ -103,6 +103,21 @@ async fn endings_ride_on_the_next_result_and_the_session_closes_with_the_bridge(
 }
 
 #[tokio::test]
+async fn a_cancelled_wait_does_not_swallow_the_ending() {
+    let server = Server::start().await;
+    let mut host = Host::connect(&server, &[], json!({})).await;
+    let id = field(&host.tool("Bash", json!({ "command": gate("go"), "run_in_background": true })).await, "task_id");
+    let wait = json!({ "name": "WaitFor", "arguments": { "timeout": 600 }, "_meta": { "progressToken": "p" } });
+    host.send(json!({ "id": 1, "method": "tools/call", "params": wait })).await;
+    host.until(|message| message["params"]["progressToken"] == "p").await;
+    host.send(json!({ "method": "notifications/cancelled", "params": { "requestId": 1 } })).await;
+    host.tool("Bash", json!({ "command": "true" })).await;
+    server.write("go", "");
+    server.ended(&id).await;
+    assert_has!(host.tool("Bash", json!({ "command": "true" })).await, "<notification", id);
+}
+
+#[tokio::test]
 async fn a_long_call_sends_progress_can_be_cancelled_and_returns_in_time() {
     let (server, _provider) = scripted(|_| Say::stall()).await;
     let mut host = Host::connect(&server, &[], json!({})).await;
@@ -144,6 +159,14 @@ async fn questions_become_elicitations_and_saved_workflows_prompts() {
             expected
         );
     }
+    host.send(
+        json!({ "id": 1003, "method": "tools/call", "params": { "name": "AskUserQuestion", "arguments": questions } }),
+    )
+    .await;
+    let asked = host.until(|message| message["method"] == "elicitation/create").await;
+    host.send(json!({ "method": "notifications/cancelled", "params": { "requestId": 1003 } })).await;
+    let withdrawn = host.until(|message| message["method"] == "notifications/cancelled").await;
+    assert_eq!(withdrawn["params"]["requestId"], asked["id"]);
     assert_eq!(host.call("prompts/list", json!({})).await["prompts"][0]["name"], "audit");
     assert_has!(
         host.call("prompts/get", json!({ "name": "audit", "arguments": { "args": "the parser" } })).await,
@@ -176,6 +199,7 @@ async fn a_subagent_uses_the_mcp_servers_that_its_definition_allows() {
         ("tools: mcp__box__Bash", true),
         ("tools: mcp__box__Read", false),
         ("disallowedTools: mcp__box", false),
+        ("disallowedTools: mcp__box__Bash", false),
     ];
     for (front_matter, allowed) in cases {
         server.define("it", front_matter);

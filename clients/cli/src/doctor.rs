@@ -19,7 +19,7 @@ fn files(subject: &str, listed: sidework_client::Result<(usize, Vec<Problem>)>) 
     let problem = |problem: Problem| Check {
         subject: subject.into(),
         ok: problem.warning,
-        detail: format!("{}: {}", problem.path, problem.message),
+        detail: format!("{}{}: {}", if problem.warning { "warning: " } else { "" }, problem.path, problem.message),
     };
     [check(subject, listed.map(|_| format!("{count} found from this folder")).map_err(|error| error.message))]
         .into_iter()

@@ -9,7 +9,7 @@ use ratatui::{
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
     layout::{Constraint, Layout},
     style::{Color, Style, Stylize},
-    widgets::{Block, Borders, Paragraph, Row, Table, TableState},
+    widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap},
 };
 use sidework_client::{Client, call, time, v1::*};
 use sidework_output::one_line;
@@ -195,7 +195,8 @@ impl View {
                     .fg(colour),
             );
         }
-        let widths = [22, 16, 6, 6].map(Constraint::Length).into_iter().chain([Constraint::Fill(1)]);
+        let status_width = self.tasks.values().map(|task| print::status(task).len() as u16).fold(9, u16::max);
+        let widths = [22, status_width, 6, 6].map(Constraint::Length).into_iter().chain([Constraint::Fill(1)]);
         let header = Row::new(["SESSION AND TASK", "STATUS", "AGE", "TOKENS", "DESCRIPTION"]).underlined();
         self.table.select(selected);
         frame.render_stateful_widget(
@@ -204,14 +205,11 @@ impl View {
             &mut self.table,
         );
 
-        let hidden = self.output.lines().count().saturating_sub(output.height.saturating_sub(1).into());
-        let pane = Block::new().borders(Borders::TOP).title(self.selected.as_str());
-        frame.render_widget(Paragraph::new(self.output.as_str()).scroll((hidden as u16, 0)).block(pane), output);
-        let help = if self.notice.is_empty() {
-            "↑↓ select   s stop   d detach   a answer   q quit".into()
-        } else {
-            one_line(&self.notice)
-        };
+        let text = Paragraph::new(self.output.as_str()).wrap(Wrap { trim: false });
+        let hidden = text.line_count(output.width).saturating_sub(output.height.saturating_sub(1).into());
+        let pane = Block::new().borders(Borders::TOP).title(format!("{} ", self.selected));
+        frame.render_widget(text.scroll((hidden as u16, 0)).block(pane), output);
+        let help = format!("↑↓ select  s stop  d detach  a answer  q quit  {}", one_line(&self.notice));
         frame.render_widget(Paragraph::new(help).dim(), keys);
     }
 }

@@ -20,6 +20,8 @@ pub struct Session {
     pub max_wait: Duration,
     /// The restore reminder's id and text, until it has been shown. Holding it keeps two results from carrying one ending.
     pub reminder: tokio::sync::Mutex<Option<(String, String)>>,
+    /// Results that took an ending just as the host cancelled their call.
+    pub unsent: tokio::sync::Mutex<Vec<String>>,
 }
 
 pub struct Bridge(pub Arc<Session>);
@@ -40,6 +42,7 @@ impl Session {
         request: model::CallToolRequestParams,
         context: &RequestContext<RoleServer>,
     ) -> Result<Option<CallToolResponse>> {
+        let takes_endings = ["WaitFor", "TaskOutput"].contains(&&*request.name);
         let request = StreamToolRequest {
             session_id: self.id.clone(),
             name: request.name.into(),
@@ -58,10 +61,14 @@ impl Session {
                 event = events.try_next() => match event?.and_then(|message| message.event) {
                     Some(Event::Task(started)) => task = Some(started),
                     Some(Event::Data(data)) => latest = String::from_utf8_lossy(&data[data.len().saturating_sub(200)..]).into(),
-                    Some(Event::Result(result)) => return Ok(Some(result).filter(|_| !context.ct.is_cancelled())),
+                    Some(Event::Result(result)) if !context.ct.is_cancelled() => return Ok(Some(result)),
+                    Some(Event::Result(result)) => {
+                        self.unsent.lock().await.extend(takes_endings.then_some(result.text));
+                        return Ok(None);
+                    }
                     None => return Err(Reason::Internal.error("the server ended the call early")),
                 },
-                () = context.ct.cancelled(), if task.is_some() => {}
+                () = context.ct.cancelled(), if task.is_some() || takes_endings => break,
                 _ = clock.tick() => {
                     // By now a call that starts a task has said so, and one that has not can simply be dropped.
                     if context.ct.is_cancelled() {
@@ -101,6 +108,10 @@ impl Session {
             .await?;
             *reminder = None;
             return Ok(vec![text]);
+        }
+        let unsent = std::mem::take(&mut *self.unsent.lock().await);
+        if !unsent.is_empty() {
+            return Ok(unsent);
         }
         let listed =
             call!(client.sessions.list_notifications(ListNotificationsRequest { session_id: self.id.clone() })).await?;

@@ -26,7 +26,13 @@ pub async fn serve(client: Client, mut opening: OpenSessionRequest, max_wait: Du
     let id = opening.session_id.clone();
     let opened = call!(client.sessions.open_session(opening)).await?;
     let reminder = (!opened.reminder.is_empty()).then_some((opened.reminder_id, opened.reminder));
-    let session = Arc::new(Session { client: client.clone(), id: id.clone(), max_wait, reminder: reminder.into() });
+    let session = Arc::new(Session {
+        unsent: Default::default(),
+        client: client.clone(),
+        id: id.clone(),
+        max_wait,
+        reminder: reminder.into(),
+    });
 
     let serve = async {
         let running = Bridge(session.clone()).serve(rmcp::transport::stdio()).await?;

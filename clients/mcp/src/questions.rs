@@ -1,11 +1,16 @@
 //! Puts the session's questions to the person, through the host's elicitation.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use futures::StreamExt;
-use rmcp::{Peer, RoleServer, model::ElicitationAction, service::ElicitationMode};
+use rmcp::{
+    Peer, RoleServer,
+    model::{ClientResult, ElicitRequest, ElicitationAction},
+    service::ElicitationMode,
+};
 use serde_json::{Map, Value, json};
 use sidework_client::{Client, Reason, call, id, v1::*};
+use tokio::sync::oneshot;
 
 use crate::bridge::{Session, message};
 
@@ -15,7 +20,7 @@ pub fn can_ask(peer: &Peer<RoleServer>) -> bool {
 
 /// Never returns. Where the host cannot ask, questions wait for `sidework answer`.
 pub async fn relay(session: &Session, peer: &Peer<RoleServer>) {
-    let (patient, mut asked) = (session.client.clone().with_patience(Duration::MAX), HashSet::new());
+    let (patient, mut asked) = (session.client.clone().with_patience(Duration::MAX), HashMap::new());
     while can_ask(peer) {
         let request = WatchQuestionsRequest { session_id: session.id.clone(), all_sessions: false };
         let open = async |client: Client, request| client.questions().watch_questions(request).await;
@@ -23,8 +28,10 @@ pub async fn relay(session: &Session, peer: &Peer<RoleServer>) {
         while let Some(Ok(WatchQuestionsResponse { task: Some(task) })) = changes.next().await {
             if !task.is_running() {
                 asked.remove(&task.task_id);
-            } else if asked.insert(task.task_id.clone()) {
-                tokio::spawn(ask(patient.clone(), peer.clone(), task));
+            } else if !asked.contains_key(&task.task_id) {
+                let (open, ended) = oneshot::channel();
+                asked.insert(task.task_id.clone(), open);
+                tokio::spawn(ask(patient.clone(), peer.clone(), task, ended));
             }
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -76,12 +83,25 @@ fn answers(items: &[QuestionItem], filled: &Value) -> Vec<Answer> {
     (1..).zip(items).map(answer).collect()
 }
 
-async fn ask(client: Client, peer: Peer<RoleServer>, task: Task) -> sidework_client::Result<()> {
+/// The form is withdrawn if the question has `ended` before the person responds.
+async fn ask(
+    client: Client,
+    peer: Peer<RoleServer>,
+    task: Task,
+    ended: oneshot::Receiver<()>,
+) -> sidework_client::Result<()> {
     let items = task.question().map(|question| question.items.clone()).unwrap_or_default();
     let request = message(form(&items)).map_err(|error| Reason::Internal.error(error))?;
     let (task_id, request_id) = (task.task_id, id::unique());
-    match peer.create_elicitation(request).await {
-        Ok(response) if response.action == ElicitationAction::Accept => {
+    let response = match peer.send_cancellable_request(ElicitRequest::new(request).into(), Default::default()).await {
+        Ok(mut shown) => tokio::select! {
+            response = &mut shown.rx => response.ok().and_then(Result::ok),
+            _ = ended => return shown.cancel(None).await.map_err(|error| Reason::Internal.error(error)),
+        },
+        Err(_) => None,
+    };
+    match response {
+        Some(ClientResult::ElicitResult(response)) if response.action == ElicitationAction::Accept => {
             let answers = answers(&items, &response.content.unwrap_or_default());
             call!(client.questions.answer_question(AnswerQuestionRequest {
                 task_id,
@@ -92,7 +112,7 @@ async fn ask(client: Client, peer: Peer<RoleServer>, task: Task) -> sidework_cli
             .await
             .map(drop)
         }
-        Ok(_) => call!(client.questions.dismiss_question(DismissQuestionRequest {
+        Some(ClientResult::ElicitResult(_)) => call!(client.questions.dismiss_question(DismissQuestionRequest {
             task_id,
             request_id,
             ..Default::default()
@@ -100,7 +120,7 @@ async fn ask(client: Client, peer: Peer<RoleServer>, task: Task) -> sidework_cli
         .await
         .map(drop),
         // A failure to ask is not the person's answer.
-        Err(_) => {
+        _ => {
             let reason = "the host could not put the question to the user".into();
             call!(client.tasks.stop_task(StopTaskRequest { task_id, reason, ..Default::default() })).await.map(drop)
         }

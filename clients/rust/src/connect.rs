@@ -86,29 +86,28 @@ impl Client {
         let failed = |error: std::io::Error| {
             Reason::Unavailable.error(format_args!("cannot start a server in {}: {error}", state_dir.display()))
         };
-        let (mut server, mut log) = spawn_server(state_dir, program).map_err(failed)?;
+        let mut log = spawn_server(state_dir, program).map_err(failed)?;
         let (began, mut said) = (Instant::now(), String::new());
-        while began.elapsed() < STARTUP {
-            let exited = server.try_wait().map_err(failed)?.is_some();
-            let _ = log.read_to_string(&mut said);
-            match Client::connect(target).await {
-                Ok(client) => return Ok(client),
-                // If several clients start one at once, the others' servers give up and the winner's answers.
-                Err(_)
-                    if exited
-                        && said.lines().any(|line| line.starts_with("sidework:") && !line.contains("already uses")) =>
-                {
-                    break;
-                }
-                Err(_) => tokio::time::sleep(Duration::from_millis(2)).await,
+        // If several clients start one at once, the others' servers give up and the winner's answers.
+        let is_fatal = |line: &str| line.starts_with("sidework:") && !line.contains("already uses");
+        let mut earlier = 0;
+        // An error comes in several writes, so it counts only once the log has stopped growing.
+        while began.elapsed() < STARTUP
+            && !(said.len() == earlier && said.ends_with('\n') && said.lines().any(is_fatal))
+        {
+            if let Ok(client) = Client::connect(target).await {
+                return Ok(client);
             }
+            tokio::time::sleep(Duration::from_millis(2)).await;
+            earlier = said.len();
+            let _ = log.read_to_string(&mut said);
         }
         fail!(Unavailable, "the server did not start: {}", said.trim())
     }
 }
 
-/// The server, and its log from where this run's lines begin.
-fn spawn_server(state_dir: &Path, program: &Path) -> std::io::Result<(std::process::Child, File)> {
+/// Returns the server's log from where this run's lines begin.
+fn spawn_server(state_dir: &Path, program: &Path) -> std::io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
     let (state_dir, log_path) = (state_dir.canonicalize()?, state_dir.join("server.log"));
     let log = File::options().append(true).create(true).open(&log_path)?;
@@ -129,7 +128,14 @@ fn spawn_server(state_dir: &Path, program: &Path) -> std::io::Result<(std::proce
     if let Some(config) = variable("SIDEWORK_CONFIG") {
         command.env("SIDEWORK_CONFIG", std::path::absolute(config)?);
     }
-    // SAFETY: setsid is a bare system call, which is allowed between fork and exec.
-    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
-    Ok((command.spawn()?, reader))
+    // The server is shared, so it must not be this process's child: some hosts end all of a tool's descendants.
+    // SAFETY: the forked child has one thread, and makes only system calls before exec.
+    unsafe {
+        command.pre_exec(|| match nix::unistd::fork()? {
+            nix::unistd::ForkResult::Parent { .. } => nix::libc::_exit(0),
+            nix::unistd::ForkResult::Child => Ok(nix::unistd::setsid().map(drop)?),
+        })
+    };
+    command.spawn()?.wait()?;
+    Ok(reader)
 }

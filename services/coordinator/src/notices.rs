@@ -159,7 +159,7 @@ fn task_lines<'a>(rows: impl ExactSizeIterator<Item = &'a TaskRow>) -> Vec<Strin
 pub fn restore_reminder(rows: &[TaskRow]) -> String {
     let intro = "This session has been restored. These tasks are from before that:".to_owned();
     let advice = "A task that was lost or stopped may have done part of its work, and a lost one may even be alive: \
-                  check before you repeat it.  WaitFor waits for those that are still running.";
+                  check before you repeat it. WaitFor waits for those that are still running.";
     if rows.is_empty() {
         String::new()
     } else {

@@ -28,7 +28,19 @@ const LONGEST_CALL: Duration = Duration::from_secs(300);
 /// A server that nobody has used for between one and two of these is ended.
 const IDLE: Duration = Duration::from_secs(600);
 
-type Slot = Arc<Mutex<Option<Arc<Connection>>>>;
+/// How long a server that did not answer is left alone, so that it does not hold up every agent's start.
+const REST: Duration = Duration::from_secs(60);
+const NO_ANSWER: &str = "it did not answer within 30 s";
+
+type Slot = Arc<Mutex<State>>;
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Unstarted,
+    Connected(Arc<Connection>),
+    Hung(std::time::Instant),
+}
 
 pub struct McpServers {
     own_folder: PathBuf,
@@ -78,11 +90,18 @@ impl McpServers {
             slot.clone()
         };
         let mut slot = slot.lock().await;
-        if let Some(connection) = slot.as_ref().filter(|connection| !connection.peer.is_transport_closed()) {
-            return Ok(connection.clone());
+        match &*slot {
+            State::Connected(connection) if !connection.peer.is_transport_closed() => return Ok(connection.clone()),
+            State::Hung(since) if since.elapsed() < REST => anyhow::bail!(NO_ANSWER),
+            _ => {}
         }
-        let started = timeout(STARTUP, self.start(workspace, name)).await.context("it did not answer within 30 s")?;
-        Ok(slot.insert(Arc::new(started?)).clone())
+        let Ok(started) = timeout(STARTUP, self.start(workspace, name)).await else {
+            *slot = State::Hung(std::time::Instant::now());
+            anyhow::bail!(NO_ANSWER)
+        };
+        let connection = Arc::new(started?);
+        *slot = State::Connected(connection.clone());
+        Ok(connection)
     }
 
     async fn end_when_idle(self: Arc<Self>, key: (String, String)) {
@@ -114,20 +133,19 @@ impl McpServers {
         let mut process = Process(command.spawn().with_context(|| format!("cannot run {program:?}"))?);
         let peer = ().serve(process.0.stdout.take().zip(process.0.stdin.take()).context("it has no pipes")?).await?;
         let describe = |tool: rmcp::model::Tool| {
-            // Providers allow only such names.
-            let plain =
-                format!("mcp__{name}__{}", tool.name).replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+            let name = sidework_proto::plain_tool_name(&format!("mcp__{name}__{}", tool.name));
             let (description, input_schema) =
                 (tool.description.unwrap_or_default().into(), Some(wire::to_struct((*tool.input_schema).clone())));
-            (Tool { name: prefix(&plain, 64).into(), description, input_schema, needs: 0 }, tool.name.into())
+            (Tool { name, description, input_schema, needs: 0 }, tool.name.into())
         };
         let fits =
             |tool: &rmcp::model::Tool| tool.input_schema.values().all(|part| wire::depth(part) < wire::MAX_DEPTH - 2);
-        Ok(Connection {
-            tools: peer.list_all_tools().await?.into_iter().filter(fits).map(describe).collect(),
-            peer,
-            _process: process,
-        })
+        let mut tools: Vec<(Tool, String)> =
+            peer.list_all_tools().await?.into_iter().filter(fits).map(describe).collect();
+        // Renaming one of two that share a name would let it slip past a denial, so only the first is offered.
+        let mut names = std::collections::HashSet::new();
+        tools.retain(|(tool, _)| names.insert(tool.name.clone()));
+        Ok(Connection { tools, peer, _process: process })
     }
 
     async fn call(self: &Arc<Self>, request: CallMcpToolRequest) -> Result<CallMcpToolResponse> {

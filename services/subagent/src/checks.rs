@@ -18,19 +18,19 @@ pub async fn models(service: &Service) -> Vec<Check> {
     };
     let (models, mut checks) = (Models::new(&settings), vec![check("settings".into(), Ok("they are valid".into()))]);
     if !models.has_provider() {
-        let advice = "none is set up, so there are no subagents; give the server ANTHROPIC_API_KEY, OPENAI_API_KEY or a [providers] entry";
+        let advice = "none is set up, so only ACP subagents work; give the server ANTHROPIC_API_KEY, OPENAI_API_KEY or a [providers] entry";
         checks.push(check("providers".into(), Ok(advice.into())));
         return checks;
     }
     let reach = async |provider: &String| {
         let outcome =
             match models.endpoint(&Route { provider: provider.clone(), model: "any".into(), ..Route::default() }) {
-                Ok(endpoint) => service
-                    .http
-                    .probe(&endpoint)
-                    .await
-                    .map(|()| "it answers".into())
-                    .map_err(|failure| format!("{failure}; check [providers.{provider}]")),
+                Ok(endpoint) => service.http.probe(&endpoint).await.map(|()| "it answers".into()).map_err(|failure| {
+                    format!(
+                        "{}; check [providers.{provider}]",
+                        sidework_output::one_line(sidework_output::prefix(&failure.to_string(), 300))
+                    )
+                }),
                 Err(error) => Err(error.message),
             };
         check(format!("provider {provider}"), outcome)

@@ -135,6 +135,10 @@ impl Claim {
                     tracing::warn!(task_id = self.task.task_id, %error, "waiting for the store")
                 }
 
+                // This reason says nothing that its message does not.
+                Reason::WrongState if self.settle(Outcome::failed("error", &error.message), None).await.is_ok() => {
+                    return false;
+                }
                 _ if self.settle(Outcome::failed("error", &error), None).await.is_ok() => return false,
                 _ => {}
             }

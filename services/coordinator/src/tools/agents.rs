@@ -25,7 +25,7 @@ use crate::{
 
 /// The end of Agent's description, with the types that the caller may start, and whether there is a provider.
 pub async fn types(caller: &Caller) -> (String, bool) {
-    let parsed = agents::definitions(caller, "").await.unwrap_or_default();
+    let parsed = agents::definitions(caller, "", false).await.unwrap_or_default();
     let listing = parsed.listing.unwrap_or_default();
     let allowed =
         listing.definitions.iter().filter(|definition| permissions::check_agent_type(caller, &definition.name).is_ok());

@@ -25,6 +25,8 @@ struct Dialogue<'a> {
     reached: usize,
     /// What the agent has said since its last tool call.
     text: String,
+    /// The title and input of the latest tool calls by id, since a permission request may give the id alone.
+    calls: std::collections::HashMap<String, (Value, Value)>,
 }
 
 /// The agent's own id for the conversation, and whether a new process can load it.
@@ -38,7 +40,7 @@ pub fn link(entries: &[Entry]) -> Option<(&str, bool)> {
 pub async fn run(claim: &Claim, pin: &Pin, command: &str) -> Result<()> {
     let entries = transcript::load(&claim.service.records, &pin.child_id).await?;
     let reached = entries.len() - turn::own(claim, &entries).len();
-    let mut dialogue = Dialogue { claim, pin, entries, reached, text: String::new() };
+    let mut dialogue = Dialogue { claim, pin, entries, reached, text: String::new(), calls: Default::default() };
     dialogue.record(Entry::Turn { task_id: claim.task.task_id.clone() }).await?;
     let mut outcome = Outcome::failed("error", "it had no message to answer");
     // A message that comes just as the turn ends needs the program once more.
@@ -48,7 +50,12 @@ pub async fn run(claim: &Claim, pin: &Pin, command: &str) -> Result<()> {
             let mut peer = Peer::start(&claim.acting, command, format!("{}-{round}", claim.task.task_id)).await?;
             let session_id = dialogue.open(&mut peer).await?;
             while let Some(text) = prompt {
+                // Each message gets an answer of its own, and the parent is owed them all.
+                let earlier = std::mem::take(&mut outcome.result);
                 outcome = dialogue.prompt(&mut peer, &session_id, text).await?;
+                if !earlier.is_empty() {
+                    outcome.result = format!("{earlier}\n\n{}", outcome.result);
+                }
                 prompt = dialogue.next_prompt().await?;
             }
             dialogue.record(Entry::Note { text: "The agent's program was closed.".into() }).await?;
@@ -174,6 +181,7 @@ impl Dialogue<'_> {
                     self.note(&message["params"]["update"]).await?
                 }
                 (Some("session/request_permission"), Some(asked)) => {
+                    self.remember(&message["params"]["toolCall"]);
                     let outcome = self.permit(&message["params"], peer.request_id()).await?;
                     peer.send(json!({ "id": asked, "result": { "outcome": outcome } })).await?;
                 }
@@ -186,7 +194,22 @@ impl Dialogue<'_> {
         }
     }
 
+    fn remember(&mut self, call: &Value) {
+        let Some(id) = call["toolCallId"].as_str() else { return };
+        if matches!(call["status"].as_str(), Some("completed" | "failed")) {
+            self.calls.remove(id);
+            return;
+        }
+        let (title, input) = self.calls.entry(id.into()).or_default();
+        for (known, given) in [(title, &call["title"]), (input, &call["rawInput"])] {
+            if !given.is_null() {
+                *known = given.clone();
+            }
+        }
+    }
+
     async fn note(&mut self, update: &Value) -> Result<()> {
+        self.remember(update);
         match update["sessionUpdate"].as_str() {
             Some("agent_message_chunk") => {
                 self.text.push_str(update["content"]["text"].as_str().unwrap_or_default());
@@ -216,8 +239,10 @@ impl Dialogue<'_> {
                 name
             });
         }
-        let (title, input) =
-            (params["toolCall"]["title"].as_str().unwrap_or("use a tool"), &params["toolCall"]["rawInput"]);
+        let call = &params["toolCall"];
+        let known = call["toolCallId"].as_str().and_then(|id| self.calls.get(id));
+        let (title, input) = known.map_or((&call["title"], &call["rawInput"]), |(title, input)| (title, input));
+        let title = title.as_str().unwrap_or("use a tool");
         let question = format!(
             "{} asks for permission: {title}\n{}",
             self.pin.child_id,

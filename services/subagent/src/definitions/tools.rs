@@ -74,7 +74,12 @@ pub fn only_read(entries: &[String]) -> bool {
 /// `mcp__server` is all of that server's tools.
 fn mcp_pattern(name: &str) -> Option<String> {
     let rest = name.strip_prefix("mcp__")?;
-    Some(if rest.contains("__") || rest.ends_with('*') { name.into() } else { format!("{name}__*") })
+    let plain = sidework_proto::plain_tool_name;
+    Some(match name.strip_suffix('*') {
+        Some(start) => plain(start) + "*",
+        None if rest.contains("__") => plain(name),
+        None => plain(name) + "__*",
+    })
 }
 
 fn meanings<'a>(name: &str, known: &'a [String]) -> Vec<&'a String> {
@@ -132,5 +137,18 @@ impl Definition {
             )
         });
         (filter, warning.into_iter().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_mcp_tool_can_be_named_as_its_server_spells_it() {
+        let known = ["mcp__m__repo_delete".to_owned(), "mcp__m__read".to_owned()];
+        for written in ["mcp__m__repo.delete", "mcp__m__repo.*", "mcp__m__repo_delete"] {
+            assert_eq!(meanings(written, &known), [&known[0]], "{written}");
+        }
     }
 }

@@ -128,7 +128,9 @@ impl Http {
     pub async fn probe(&self, endpoint: &Endpoint) -> Result<(), Failure> {
         let request = endpoint.sign(self.client()?.get(endpoint.url("models")).timeout(Duration::from_secs(5)));
         match request.send().await.map_err(Failure::of_transport)? {
-            response if response.status().is_success() || matches!(response.status().as_u16(), 404 | 405) => Ok(()),
+            response if response.status().is_success() || matches!(response.status().as_u16(), 404 | 405 | 501) => {
+                Ok(())
+            }
             response => Err(Failure::of_response(response).await.without(endpoint.key.as_deref())),
         }
     }

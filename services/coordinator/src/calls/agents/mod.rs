@@ -94,17 +94,18 @@ pub async fn delete_agent(caller: &Caller, request: DeleteAgentRequest) -> Resul
     Ok(DeleteAgentResponse { agent: Some(agent) })
 }
 
-pub async fn definitions(caller: &Caller, cwd: &str) -> Result<ParseDefinitionsResponse> {
+/// Without `with_tools` no MCP server has to start, and the definitions list no tools.
+pub async fn definitions(caller: &Caller, cwd: &str, with_tools: bool) -> Result<ParseDefinitionsResponse> {
     let coordinator = &caller.coordinator;
     let folder = caller.locate(cwd).await?;
-    let tools = mcp::all_names(coordinator, &folder).await?;
+    let tools = if with_tools { mcp::all_names(coordinator, &folder).await? } else { Vec::new() };
     let survey = SurveyRequest { folder, definitions: true, ..Default::default() };
     let files = ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?.definitions;
     ask_subagents!(coordinator, parse_definitions(ParseDefinitionsRequest { files, tools }))
 }
 
 pub async fn list_definitions(caller: &Caller, request: ListDefinitionsRequest) -> Result<ListDefinitionsResponse> {
-    Ok(definitions(caller, &request.cwd).await?.listing.unwrap_or_default())
+    Ok(definitions(caller, &request.cwd, true).await?.listing.unwrap_or_default())
 }
 
 pub fn attach_agent(caller: Caller, request: AttachAgentRequest) -> impl Stream<Item = Result<AttachAgentResponse>> {
