@@ -25,6 +25,7 @@ mod resources;
 mod serving;
 mod sessions;
 mod stopping;
+mod stored;
 mod survival;
 mod tools;
 mod waiting;
