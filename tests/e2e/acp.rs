@@ -60,4 +60,8 @@ async fn it_is_no_way_around_a_restriction() {
     assert_has!(server.run(agent("narrow", "go")).await.1.text, "NOT_PERMITTED");
     assert_has!(server.run(agent("", "go")).await.1.text, "You are other. go;");
     assert_has!(server.try_run(agent("muddled", "go")).await.unwrap_err(), "BAD_DEFINITION", "acp");
+    rpc!(server, sessions.open_session, OpenSessionRequest { permission_mode: PermissionMode::Plan.into() })
+        .await
+        .unwrap();
+    assert_has!(server.try_run(agent("other", "go")).await.unwrap_err(), "NOT_PERMITTED", "plan mode");
 }

@@ -35,6 +35,9 @@ pub fn is_granted(rights: Option<&Rights>, tool: &str) -> bool {
 
 /// Another program has tools of its own, so only a caller that could run any command unasked may start one.
 pub fn check_may_start_program(caller: &Caller, session: PermissionMode) -> Result<()> {
+    if session == PermissionMode::Plan {
+        fail!(NotPermitted, "that type is another program, which could not be held to the session's plan mode");
+    }
     let free = |rights: &Rights| {
         let unasked = session <= PermissionMode::Bypass && rights.mode != PermissionMode::Plan as i32;
         unasked
