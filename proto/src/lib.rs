@@ -1,5 +1,6 @@
 //! The generated stubs, and the conventions that every side of the wire shares.
 
+mod check;
 pub mod env;
 pub mod error;
 pub mod id;

@@ -9,10 +9,6 @@ use sidework_output::one_line;
 
 use crate::{Context, Options, print};
 
-fn check(subject: &str, outcome: Result<String, String>) -> Check {
-    Check { subject: subject.into(), ok: outcome.is_ok(), detail: outcome.unwrap_or_else(|fault| fault) }
-}
-
 /// The count of what loaded, and each file that did not.
 fn files(subject: &str, listed: sidework_client::Result<(usize, Vec<Problem>)>) -> Vec<Check> {
     let (count, problems) = listed.as_ref().cloned().unwrap_or_default();
@@ -21,7 +17,7 @@ fn files(subject: &str, listed: sidework_client::Result<(usize, Vec<Problem>)>) 
         ok: problem.warning,
         detail: format!("{}{}: {}", if problem.warning { "warning: " } else { "" }, problem.path, problem.message),
     };
-    [check(subject, listed.map(|_| format!("{count} found from this folder")).map_err(|error| error.message))]
+    [Check::new(subject, listed.map(|_| format!("{count} found from this folder")).map_err(|error| error.message))]
         .into_iter()
         .chain(problems.into_iter().map(problem))
         .collect()
@@ -29,10 +25,10 @@ fn files(subject: &str, listed: sidework_client::Result<(usize, Vec<Problem>)>) 
 
 async fn examine(context: &Context) -> Result<Vec<Check>> {
     let (client, session_id, cwd) = (&context.client, context.session_id.clone(), context.folder(None)?);
-    let mut checks = vec![check("coordinator", Ok("it answers".into()))];
+    let mut checks = vec![Check::new("coordinator", Ok("it answers".into()))];
     let spec = ProcessSpec { command: "true".into(), cwd: cwd.clone(), ..Default::default() };
     let ran = client.start(context.start_request(Spec::Process(spec), Some(std::time::Duration::from_secs(10)))).await;
-    checks.push(check(
+    checks.push(Check::new(
         "runner",
         match ran.map(|ran| ran.task.unwrap_or_default()) {
             Ok(task) if task.status() == TaskStatus::Completed => Ok("it ran a command".into()),
@@ -42,7 +38,7 @@ async fn examine(context: &Context) -> Result<Vec<Check>> {
     ));
     match call!(client.server.diagnose(DiagnoseRequest::default())).await {
         Ok(diagnosed) => checks.extend(diagnosed.checks),
-        Err(error) => checks.push(check("subagents", Err(error.message))),
+        Err(error) => checks.push(Check::new("subagents", Err(error.message))),
     }
     let definitions = call!(
         client.agents.list_definitions(ListDefinitionsRequest { session_id: session_id.clone(), cwd: cwd.clone() })
@@ -59,7 +55,7 @@ pub async fn run(options: &Options, target: &Target) -> Result<u8> {
         Ok(client) => {
             examine(&Context::new(client.with_patience(std::time::Duration::from_secs(3)), options, target)).await?
         }
-        Err(error) => vec![check("server", Err(error.message))],
+        Err(error) => vec![Check::new("server", Err(error.message))],
     };
     let healthy = checks.iter().all(|check| check.ok);
     if options.json {

@@ -7,19 +7,15 @@ use crate::{
     routes::{Models, Route, Selector},
 };
 
-fn check(subject: String, outcome: Result<String, String>) -> Check {
-    Check { subject, ok: outcome.is_ok(), detail: outcome.unwrap_or_else(|fault| fault) }
-}
-
 pub async fn models(service: &Service) -> Vec<Check> {
     let settings = match service.settings.load() {
         Ok(settings) => settings,
-        Err(error) => return vec![check("settings".into(), Err(error.message))],
+        Err(error) => return vec![Check::new("settings", Err(error.message))],
     };
-    let (models, mut checks) = (Models::new(&settings), vec![check("settings".into(), Ok("they are valid".into()))]);
+    let (models, mut checks) = (Models::new(&settings), vec![Check::new("settings", Ok("they are valid".into()))]);
     if !models.has_provider() {
         let advice = "none is set up, so only ACP subagents work; give the server ANTHROPIC_API_KEY, OPENAI_API_KEY or a [providers] entry";
-        checks.push(check("providers".into(), Ok(advice.into())));
+        checks.push(Check::new("providers", Ok(advice.into())));
         return checks;
     }
     let reach = async |provider: &String| {
@@ -33,7 +29,7 @@ pub async fn models(service: &Service) -> Vec<Check> {
                 }),
                 Err(error) => Err(error.message),
             };
-        check(format!("provider {provider}"), outcome)
+        Check::new(format!("provider {provider}"), outcome)
     };
     let reaching: Vec<_> = models.provider_names().map(reach).collect();
     checks.extend(futures::future::join_all(reaching).await);
@@ -41,7 +37,7 @@ pub async fn models(service: &Service) -> Vec<Check> {
         ["default"].into_iter().chain(settings.models.keys().map(String::as_str).filter(|alias| *alias != "default"))
     {
         let route = models.resolve(&Selector { raw: alias.into(), ..Selector::default() }, models.root(""));
-        checks.push(check(
+        checks.push(Check::new(
             format!("model {alias}"),
             models.endpoint(&route).map(|_| route.name()).map_err(|error| error.message),
         ));

@@ -13,11 +13,7 @@ pub async fn diagnose(caller: &Caller, _: DiagnoseRequest) -> Result<DiagnoseRes
     let listing = mcp::list(&caller.coordinator, &caller.locate("").await?).await?;
     checks.extend(caller.coordinator.settings.mcp_servers.keys().map(|name| {
         let fault = listing.faults.get(name).map(|fault| format!("{fault}; check mcp_servers.{name}.command"));
-        Check {
-            subject: format!("MCP server {name}"),
-            ok: fault.is_none(),
-            detail: fault.unwrap_or("it answers".into()),
-        }
+        Check::new(format!("MCP server {name}"), fault.map_or(Ok("it answers".into()), Err))
     }));
     Ok(DiagnoseResponse { checks })
 }
