@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -30,6 +31,20 @@ class Server:
                 if "serve" in argv and str(self.state) in argv:
                     found[int(path.parent.name)] = argv
         return found
+
+    def listen(self, host: str = "127.0.0.1", **settings: str) -> tuple[subprocess.Popen[bytes], str]:
+        """Starts it on a free TCP port, and gives its process and its address once that is open."""
+        with socket.create_server((host, 0)) as free:
+            port = free.getsockname()[1]
+        command = ["sidework", "serve", "--listen", f"{host}:{port}", "--state-dir", str(self.state)]
+        process = subprocess.Popen(command, cwd="/", env=os.environ | settings)
+
+        def is_open() -> bool:
+            with socket.socket() as probe:
+                return probe.connect_ex((host, port)) == 0
+
+        until(lambda: is_open() and (self.state / "token").exists() and (self.state / "sidework.sock").exists())
+        return process, f"{host}:{port}"
 
     def kill_coordinator(self):
         [pid] = [pid for pid, argv in self.processes().items() if "coordinator" in argv]

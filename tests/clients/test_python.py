@@ -1,8 +1,8 @@
 """The installed Python package against the real binary."""
 
 import asyncio
+import os
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,7 @@ import pytest
 
 from conftest import until
 from sidework import AsyncClient, Client, errors, local_env, v1
-from sidework.v1 import task_service_pb2_grpc, tool_service_pb2_grpc
+from sidework.v1 import admin_service_pb2_grpc, task_service_pb2_grpc, tool_service_pb2_grpc
 
 GATED = "echo once >>runs; echo before; until [ -e go ]; do sleep 0.02; done; echo after"
 RUNS, GO = Path("runs"), Path("go")
@@ -98,10 +98,20 @@ def test_a_server_that_cannot_start_says_why(monkeypatch):
         Client.connect()
 
 
+def test_a_server_started_on_demand_is_not_the_clients_descendant(client, server):
+    def lineage(pid):
+        while pid:
+            yield pid
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+    assert server.processes()
+    for pid, argv in server.processes().items():
+        assert os.getpid() not in lineage(pid) and os.getsid(pid) != os.getsid(0) and "-c" not in argv
+    assert client.start("kill -INT $$; echo ignored").task.process.signal == signal.SIGINT
+
+
 def test_an_address_needs_its_token(server, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    serving = subprocess.Popen(["sidework", "serve", "--listen", address, "--state-dir", server.state], cwd="/")
+    serving, address = server.listen()
     monkeypatch.setenv("SIDEWORK_ADDR", address)
     with Client.connect(token="wrong") as client, pytest.raises(errors.UnauthenticatedError):
         client.start("true")
@@ -114,6 +124,79 @@ def test_an_address_needs_its_token(server, monkeypatch):
     serving.wait()
     with Client.connect(patience=0.2) as client, pytest.raises(errors.UnavailableError):
         client.start("true")
+
+
+@pytest.fixture
+def tls(server, monkeypatch):
+    """Starts a server with a certificate from certs/ca.crt, and gives its address. `other` is another authority."""
+
+    def listen(host="127.0.0.1"):
+        for folder in ("certs", "other"):
+            subprocess.run(["sidework", "certs", folder], check=True)
+        public = Path("certs/public").absolute()
+        _, address = server.listen(
+            host, SIDEWORK_SERVER_TLS_CERT=f"{public}/tls.crt", SIDEWORK_SERVER_TLS_KEY=f"{public}/tls.key"
+        )
+        monkeypatch.setenv("SIDEWORK_TOKEN", (server.state / "token").read_text())
+        return address
+
+    return listen
+
+
+def echo(**options):
+    with Client.connect(**options) as client:
+        return client.start("echo hi").output.text
+
+
+def test_tls_trusts_the_given_authority_or_else_the_systems(tls, monkeypatch):
+    address = tls()
+    for form in (address, f"https://{address}", f"https://{address.replace('127.0.0.1', 'localhost')}/"):
+        assert echo(address=form, ca=Path("certs/ca.crt")) == "hi\n"
+    monkeypatch.setenv("SSL_CERT_FILE", "certs/ca.crt")
+    assert echo(address=f"https://{address}") == "hi\n"
+    monkeypatch.setenv("SSL_CERT_FILE", "other/ca.crt")
+    monkeypatch.setenv("SIDEWORK_ADDR", address)
+    monkeypatch.setenv("SIDEWORK_CA", "certs/ca.crt")
+    assert in_asyncio(lambda client: client.start("echo hi")).output.text == "hi\n"
+
+
+def test_tls_refuses_what_it_cannot_trust(tls, monkeypatch):
+    address = tls()
+    with pytest.raises(errors.UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+        echo(address=f"https://{address}", patience=0.2)
+    monkeypatch.setenv("SSL_CERT_FILE", "certs/ca.crt")
+    with pytest.raises(errors.UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+        echo(address=address, ca="other/ca.crt", patience=0.2)
+    for bad in ("missing", "certs/ca.key"):
+        with pytest.raises(errors.InvalidArgumentError, match=bad):
+            echo(address=address, ca=bad)
+
+
+def test_tls_refuses_a_certificate_for_another_host(tls):
+    with pytest.raises(errors.UnavailableError, match=r"(?i)hostname|peer name"):
+        echo(address=tls("127.0.0.2"), ca="certs/ca.crt", patience=0.2)
+
+
+def test_a_token_works_until_it_is_revoked(server):
+    _, address = server.listen()
+    with Client.connect() as owner:
+        issued = owner.call(owner.admin.IssueToken, v1.IssueTokenRequest(role=v1.ROLE_HOST))
+        assert echo(address=address, token=issued.secret) == "hi\n"
+        with Client.connect(address=address, token=issued.secret) as host, pytest.raises(errors.NotPermittedError):
+            host.call(host.admin.ListTokens, v1.ListTokensRequest())
+        owner.call(owner.admin.RevokeToken, v1.RevokeTokenRequest(token_id=issued.token.token_id))
+    with pytest.raises(errors.UnauthenticatedError):
+        echo(address=address, token=issued.secret)
+
+
+def test_a_session_goes_to_a_runner_with_its_labels(monkeypatch):
+    monkeypatch.setenv("SIDEWORK_RUNNER_LABELS", "os=linux")
+    with Client.connect(session_id="here") as client:
+        session = client.open_session(runner_labels={"os": "linux"}).session
+        [runner] = client.call(client.admin.ListRunners, v1.ListRunnersRequest()).runners
+        assert (session.runner_id, session.runner_labels) == (runner.runner_id, {"os": "linux"})
+    with pytest.raises(errors.NoRunnerError):
+        in_asyncio(lambda client: client.open_session(runner_labels={"os": "plan9"}))
 
 
 def test_errors_are_typed(client):
@@ -261,6 +344,15 @@ def test_a_notification_comes_again_until_it_is_handled(client):
     assert not waiting(client)
 
 
+def test_draining_passes_over_an_ending_that_the_handler_has_taken(client):
+    ids, seen = [], []
+    for _ in range(3):
+        ids.append(client.start("true", run_in_background=True).task.task_id)
+        client.wait(ids[-1], peek=True)
+    client.drain_notifications(lambda notification: (seen.append(notification.task.task_id), client.wait(ids[1])))
+    assert seen == [ids[0], ids[2]]
+
+
 def test_notifications_outlive_the_coordinator(client, server):
     ids = [client.start(command, run_in_background=True).task.task_id for command in ["true", GATED]]
     seen = []
@@ -276,7 +368,7 @@ def test_notifications_outlive_the_coordinator(client, server):
     assert seen == ids
 
 
-def test_long_calls_are_repeated_and_input_is_not():
+def test_long_calls_are_repeated_and_input_and_tokens_are_not():
     """The real server takes 600 s to answer like this, so a stand-in does."""
     seen = []
     running, done = (v1.Task(task_id="b", status=status) for status in (v1.TASK_STATUS_RUNNING, v1.TASK_STATUS_FAILED))
@@ -285,7 +377,11 @@ def test_long_calls_are_repeated_and_input_is_not():
         seen.append(request)
         return len(seen) % 2 == 1
 
-    class Slow(task_service_pb2_grpc.TaskServiceServicer, tool_service_pb2_grpc.ToolServiceServicer):
+    class Slow(
+        task_service_pb2_grpc.TaskServiceServicer,
+        tool_service_pb2_grpc.ToolServiceServicer,
+        admin_service_pb2_grpc.AdminServiceServicer,
+    ):
         def StartTask(self, request, _):
             return v1.StartTaskResponse(task=running if first(request) else done)
 
@@ -302,9 +398,12 @@ def test_long_calls_are_repeated_and_input_is_not():
             seen.append(request)
             context.abort(grpc.StatusCode.UNAVAILABLE, "cut")
 
+        IssueToken = WriteInput
+
     stand_in = grpc.server(ThreadPoolExecutor(1))
     task_service_pb2_grpc.add_TaskServiceServicer_to_server(Slow(), stand_in)
     tool_service_pb2_grpc.add_ToolServiceServicer_to_server(Slow(), stand_in)
+    admin_service_pb2_grpc.add_AdminServiceServicer_to_server(Slow(), stand_in)
     port = stand_in.add_insecure_port("127.0.0.1:0")
     stand_in.start()
     with Client.connect(address=f"127.0.0.1:{port}") as client:
@@ -313,7 +412,9 @@ def test_long_calls_are_repeated_and_input_is_not():
         assert [ended.task.task_id for ended in client.wait("a", "b", all=True).ended] == ["a", "b"]
         with pytest.raises(errors.UnavailableError):
             client.call(client.tasks.WriteInput, v1.WriteInputRequest())
+        with pytest.raises(errors.UnavailableError):
+            client.call(client.admin.IssueToken, v1.IssueTokenRequest())
     stand_in.stop(None).wait()
-    start, start_again, tool, tool_again, wait, wait_again, _ = seen
+    start, start_again, tool, tool_again, wait, wait_again, _, _ = seen
     assert start.request_id and start == start_again and tool.request_id and tool == tool_again
     assert wait_again.task_ids == ["b"] and wait_again.request_id not in ("", wait.request_id)

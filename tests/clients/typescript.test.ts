@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
-import { type AddressInfo, createServer } from "node:net";
+import { type AddressInfo, createConnection, createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { afterEach, beforeEach, test } from "node:test";
@@ -18,6 +18,7 @@ import { Client, type ConnectOptions, localEnv, SideworkError, v1 } from "sidewo
 const GATED = "echo once >>runs; echo before; until [ -e go ]; do sleep 0.02; done; echo after";
 const { RUNNING, COMPLETED, KILLED } = v1.TaskStatus;
 const tasks = v1.TaskService.method;
+const admin = v1.AdminService.method;
 const cleanEnv = { ...process.env };
 const clients: Client[] = [];
 let folder: string;
@@ -66,6 +67,39 @@ function serving(word = "serve") {
 async function shutDown() {
   if (serving().length > 0) execFileSync("sidework", ["--state-dir", state, "shutdown"]);
   await until(() => serving().length === 0);
+}
+
+/** Starts this test's server on a free TCP port. */
+async function listen(host = "127.0.0.1", settings: Record<string, string> = {}) {
+  const free = createServer().listen(0, host);
+  await once(free, "listening");
+  const { port } = free.address() as AddressInfo;
+  await once(free.close(), "close");
+  const [address, env] = [`${host}:${port}`, { ...process.env, ...settings }];
+  const argv = ["serve", "--listen", address, "--state-dir", state];
+  const server = spawn("sidework", argv, { cwd: "/", env, stdio: "ignore" });
+  await until(async () => {
+    const probe = createConnection(port, host);
+    const open = await once(probe, "connect").catch(() => false);
+    probe.destroy();
+    return open && ["token", "sidework.sock"].every((name) => existsSync(join(state, name)));
+  });
+  return { server, address };
+}
+
+/** The address of a server with a certificate from certs/ca.crt. `other` is another authority. */
+async function listenWithTls(host?: string) {
+  for (const name of ["certs", "other"]) execFileSync("sidework", ["certs", name]);
+  const { address } = await listen(host, {
+    SIDEWORK_SERVER_TLS_CERT: join(folder, "certs/public/tls.crt"),
+    SIDEWORK_SERVER_TLS_KEY: join(folder, "certs/public/tls.key"),
+  });
+  process.env.SIDEWORK_TOKEN = readFileSync(join(state, "token"), "utf8");
+  return address;
+}
+
+async function echo(options: ConnectOptions = {}) {
+  return (await (await connect(options)).start("echo hi")).output?.text;
 }
 
 function killCoordinatorAndOpenGate() {
@@ -143,12 +177,19 @@ test("a server that cannot start says why", async () => {
   await assert.rejects(connect(), /nonsense/);
 });
 
+test("a server started on demand is not the client's descendant", async () => {
+  const client = await connect();
+  const parent = (pid: number) => Number(/^PPid:\s*(\d+)/m.exec(readFileSync(`/proc/${pid}/status`, "utf8"))?.[1]);
+  assert(serving().length > 0);
+  for (const member of serving()) {
+    for (let pid = Number(member); pid > 0; pid = parent(pid)) assert.notEqual(pid, process.pid);
+  }
+  assert.deepEqual(serving("-c"), []);
+  assert.equal((await client.start("kill -INT $$; echo ignored")).output?.text, "");
+});
+
 test("an address needs its token", async () => {
-  const free = createServer().listen(0, "127.0.0.1");
-  await once(free, "listening");
-  const address = `127.0.0.1:${(free.address() as AddressInfo).port}`;
-  await once(free.close(), "close");
-  const server = spawn("sidework", ["serve", "--listen", address, "--state-dir", state], { cwd: "/", stdio: "ignore" });
+  const { server, address } = await listen();
   process.env.SIDEWORK_ADDR = address;
   await assert.rejects((await connect({ token: "wrong" })).start("true"), { reason: "UNAUTHENTICATED" });
   process.env.SIDEWORK_TOKEN = readFileSync(join(state, "token"), "utf8");
@@ -157,6 +198,56 @@ test("an address needs its token", async () => {
   server.kill();
   await once(server, "exit");
   await assert.rejects((await connect({ patienceMs: 200 })).start("true"), { reason: "UNAVAILABLE" });
+});
+
+test("TLS trusts the given authority, or else the system's", async () => {
+  const address = await listenWithTls();
+  const warnings: Error[] = [];
+  process.on("warning", (warning) => warnings.push(warning));
+  for (const form of [address, `https://${address}`, `https://${address.replace("127.0.0.1", "localhost")}/`]) {
+    assert.equal(await echo({ address: form, ca: "certs/ca.crt" }), "hi\n");
+  }
+  process.env.SSL_CERT_FILE = "certs/ca.crt";
+  assert.equal(await echo({ address: `https://${address}` }), "hi\n");
+  Object.assign(process.env, { SSL_CERT_FILE: "other/ca.crt", SIDEWORK_ADDR: address, SIDEWORK_CA: "certs/ca.crt" });
+  assert.equal(await echo(), "hi\n");
+  assert.deepEqual(warnings, []);
+});
+
+test("TLS refuses what it cannot trust", async () => {
+  const address = await listenWithTls();
+  await assert.rejects(echo({ address: `https://${address}`, patienceMs: 200 }), /UNAVAILABLE.*certificate/);
+  process.env.SSL_CERT_FILE = "certs/ca.crt";
+  await assert.rejects(echo({ address, ca: "other/ca.crt", patienceMs: 200 }), /UNAVAILABLE.*certificate/);
+  for (const ca of ["missing", "certs/ca.key"]) {
+    await assert.rejects(echo({ address, ca }), { reason: "INVALID_ARGUMENT", message: new RegExp(ca) });
+  }
+});
+
+test("TLS refuses a certificate for another host", async () => {
+  const address = await listenWithTls("127.0.0.2");
+  await assert.rejects(echo({ address, ca: "certs/ca.crt", patienceMs: 200 }), /UNAVAILABLE.*altnames/);
+});
+
+test("a token works until it is revoked", async () => {
+  const { address } = await listen();
+  const owner = await connect();
+  const { token: issued, secret: token } = await owner.call(admin.issueToken, { role: v1.Role.HOST });
+  assert.equal(await echo({ address, token }), "hi\n");
+  await assert.rejects((await connect({ address, token })).call(admin.listTokens, {}), { reason: "NOT_PERMITTED" });
+  await owner.call(admin.revokeToken, { tokenId: issued?.tokenId });
+  await assert.rejects(echo({ address, token }), { reason: "UNAUTHENTICATED" });
+});
+
+test("a session goes to a runner with its labels", async () => {
+  process.env.SIDEWORK_RUNNER_LABELS = "os=linux";
+  const client = await connect();
+  const { session } = await client.openSession({ runnerLabels: { os: "linux" } });
+  const { runners } = await client.call(admin.listRunners, {});
+  assert.deepEqual([session?.runnerId, session?.runnerLabels], [runners[0]?.runnerId, { os: "linux" }]);
+  await assert.rejects(client.openSession({ sessionId: "other", runnerLabels: { os: "plan9" } }), {
+    reason: "NO_RUNNER",
+  });
 });
 
 test("errors are typed", async () => {
@@ -248,6 +339,21 @@ test("a notification comes again until it is handled", async () => {
   assert.equal(await waiting(client), 0);
 });
 
+test("draining passes over an ending that the handler has taken", async () => {
+  const client = await connect();
+  const ids: string[] = [];
+  const seen: unknown[] = [];
+  while (ids.length < 3) {
+    ids.push(await startInBackground(client, "true"));
+    await client.wait({ taskIds: ids.slice(-1), peek: true });
+  }
+  await client.drainNotifications(({ task }) => {
+    seen.push(task?.taskId);
+    return client.wait({ taskIds: [ids[1]] });
+  });
+  assert.deepEqual(seen, [ids[0], ids[2]]);
+});
+
 test("notifications outlive the coordinator", async () => {
   const client = await connect();
   const ids = [await startInBackground(client, "true"), await startInBackground(client, GATED)];
@@ -262,7 +368,7 @@ test("notifications outlive the coordinator", async () => {
 });
 
 // The real server takes 600 s to answer like this, so a stand-in does.
-test("long calls are repeated and input is not", async (t) => {
+test("long calls are repeated and input and tokens are not", async (t) => {
   const standIn = new grpc.Server();
   t.after(() => standIn.forceShutdown());
   const answer = (method: DescMethod, ...replies: Record<string, unknown>[]) => {
@@ -288,6 +394,7 @@ test("long calls are repeated and input is not", async (t) => {
     { outcome: v1.WaitOutcome.ENDED, ended: [{ task: { taskId: "b" } }] },
   );
   const inputs = answer(tasks.writeInput);
+  const tokens = answer(admin.issueToken);
   const port = await promisify(standIn.bindAsync.bind(standIn))("127.0.0.1:0", grpc.ServerCredentials.createInsecure());
 
   const client = await connect({ address: `127.0.0.1:${port}` });
@@ -295,6 +402,8 @@ test("long calls are repeated and input is not", async (t) => {
   assert.equal((await client.callTool("Bash", {})).text, "done");
   const { ended } = await client.wait({ taskIds: ["a", "b"], all: true });
   await assert.rejects(client.call(tasks.writeInput, {}), { reason: "UNAVAILABLE" });
+  await assert.rejects(client.call(admin.issueToken, {}), { reason: "UNAVAILABLE" });
+  assert.equal(tokens.length, 1);
   for (const [first, again] of [starts, tools]) {
     assert(first?.requestId);
     assert.deepEqual(again, first);

@@ -251,7 +251,7 @@ export class Client {
   async drainNotifications(handle: NotificationHandler, options?: Abortable): Promise<void> {
     for (;;) {
       // Listed afresh for each: while `handle` was busy, a wait may have taken the next.
-      const [next] = (await this.call(sessions.listNotifications, {}, options)).notifications;
+      const [next] = (await this.call(sessions.listNotifications, { limit: 1 }, options)).notifications;
       if (!next) return;
       await handle(next);
       // It has been handled, so an abort must not keep this back.

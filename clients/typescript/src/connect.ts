@@ -1,17 +1,22 @@
-// Finding the server, and starting a local one on demand.
+// Finding the server, and opening a channel to it.
 
-import { spawn } from "node:child_process";
-import { closeSync, existsSync, fstatSync, ftruncateSync, mkdirSync, openSync, readFileSync } from "node:fs";
-import { createConnection } from "node:net";
-import { homedir } from "node:os";
-import { join, resolve } from "node:path";
-import { setTimeout as sleep } from "node:timers/promises";
+import { existsSync, openSync, readFileSync } from "node:fs";
+import { isIP } from "node:net";
+import { resolve } from "node:path";
+import { checkServerIdentity } from "node:tls";
 
 import * as grpc from "@grpc/grpc-js";
 
-import { SideworkError, unavailable } from "./error.js";
+import { SideworkError } from "./error.js";
+import { defaultStateDir, ensureServer, socketIn } from "./local.js";
 
-const STARTUP_MS = 20_000;
+/** Where Debian, Fedora, SUSE and Alpine keep their roots. Node would use those that it ships with. */
+const SYSTEM_ROOTS = [
+  "/etc/ssl/certs/ca-certificates.crt",
+  "/etc/pki/tls/certs/ca-bundle.crt",
+  "/etc/ssl/ca-bundle.pem",
+  "/etc/ssl/cert.pem",
+];
 const CHANNEL: grpc.ChannelOptions = {
   "grpc.max_receive_message_length": 64 << 20,
   // A service is back within a second, while gRPC's own pauses grow to minutes.
@@ -27,10 +32,12 @@ const CHANNEL: grpc.ChannelOptions = {
 export interface ConnectOptions {
   /** For every request that names none. Default: `default`. */
   sessionId?: string;
-  /** `host:port`. Default: `SIDEWORK_ADDR`, and without that the local server. */
+  /** `host:port`, or `https://host:port` for TLS. Default: `SIDEWORK_ADDR`, and without that the local server. */
   address?: string;
   /** Goes with `address`. Default: `SIDEWORK_TOKEN`. */
   token?: string;
+  /** A PEM file to trust in place of the system's roots. It turns TLS on for `host:port`. Default: `SIDEWORK_CA`. */
+  ca?: string;
   /** The local server's folder. Default: `SIDEWORK_STATE_DIR`, or `sidework` in the user's state folder. */
   stateDir?: string;
   /** What to start if no local server runs; `null` starts nothing. Default: `sidework` on `PATH`. */
@@ -47,79 +54,53 @@ export interface Connection {
 }
 
 export async function connect(options: ConnectOptions): Promise<Connection> {
-  const [metadata, plain] = [new grpc.Metadata(), grpc.credentials.createInsecure()];
-  const address = (options.address || (options.stateDir ? "" : process.env.SIDEWORK_ADDR))?.replace(/^http:\/\//, "");
-  if (address) {
-    const token = (options.token ?? process.env.SIDEWORK_TOKEN ?? "").trim();
-    const invalid = (message: string) => new SideworkError("INVALID_ARGUMENT", grpc.status.INVALID_ARGUMENT, message);
-    if (/[^ -~]/.test(token)) throw invalid("the token must be plain ASCII");
-    if (address.includes("://")) throw invalid(`"${address}" is not a host:port address`);
-    metadata.set("authorization", `Bearer ${token}`);
-    // Pings find a server that vanished in the middle of a long wait.
-    return { channel: new grpc.Client(address, plain, { ...CHANNEL, "grpc.keepalive_time_ms": 30_000 }), metadata };
-  }
-  const states = process.env.XDG_STATE_HOME || join(homedir(), ".local/state");
-  const stateDir = resolve(options.stateDir || process.env.SIDEWORK_STATE_DIR || join(states, "sidework"));
-  if (!(await answers(stateDir))) {
-    if (options.program === null) throw unavailable(`no server answers in ${stateDir}`);
-    await start(options.program ?? "sidework", stateDir).catch((error: unknown) => {
-      throw error instanceof SideworkError
-        ? error
-        : unavailable(`cannot start a server in ${stateDir}: ${String(error)}`);
-    });
-  }
+  const address = options.address || (options.stateDir ? "" : process.env.SIDEWORK_ADDR);
+  if (address) return connectRemote(address, options);
+  const stateDir = resolve(options.stateDir || defaultStateDir());
+  await ensureServer(stateDir, options.program);
   const folder = openSync(stateDir, "r");
-  return { channel: new grpc.Client(`unix:${socketIn(folder)}`, plain, CHANNEL), metadata, folder };
+  const channel = new grpc.Client(`unix:${socketIn(folder)}`, grpc.credentials.createInsecure(), CHANNEL);
+  return { channel, metadata: new grpc.Metadata(), folder };
 }
 
-/** A name that fits `sun_path`, however long the folder's real one is. */
-function socketIn(folder: number): string {
-  return `/proc/self/fd/${String(folder)}/sidework.sock`;
+function connectRemote(address: string, options: ConnectOptions): Connection {
+  const token = (options.token ?? process.env.SIDEWORK_TOKEN ?? "").trim();
+  if (/[^ -~]/.test(token)) throw invalid("the token must be plain ASCII");
+  const metadata = new grpc.Metadata();
+  metadata.set("authorization", `Bearer ${token}`);
+  const target = address.replace(/^https?:\/\/|\/$/g, "");
+  if (target.includes("://")) throw invalid(`"${address}" is not a host:port address`);
+  const ca = options.ca || process.env.SIDEWORK_CA;
+  const secure = address.startsWith("https://") || (ca && !address.startsWith("http://"));
+  // Pings find a server that vanished in the middle of a long wait.
+  const settings = { ...CHANNEL, "grpc.keepalive_time_ms": 30_000 };
+  if (secure) return { channel: secureChannel(target, roots(ca), settings), metadata };
+  return { channel: new grpc.Client(target, grpc.credentials.createInsecure(), settings), metadata };
 }
 
-async function answers(stateDir: string): Promise<boolean> {
-  let folder: number;
-  try {
-    folder = openSync(stateDir, "r");
-  } catch {
-    return false;
-  }
-  const probe = createConnection(socketIn(folder));
-  await new Promise((settled) => probe.once("connect", settled).once("error", settled));
-  const connected = !probe.destroyed;
-  probe.destroy();
-  closeSync(folder);
-  return connected;
-}
-
-async function start(program: string, stateDir: string): Promise<void> {
-  mkdirSync(stateDir, { recursive: true, mode: 0o700 });
-  const logPath = join(stateDir, "server.log");
-  const log = openSync(logPath, "a");
-  if (fstatSync(log).size > 8 << 20) ftruncateSync(log);
-  const firstLine = fstatSync(log).size;
-  const config = process.env.SIDEWORK_CONFIG;
-  const command = program.includes("/") ? resolve(program) : program;
-  const server = spawn(command, ["serve", "--listen", "none", "--state-dir", stateDir], {
-    stdio: ["ignore", "ignore", log],
-    env: config ? { ...process.env, SIDEWORK_CONFIG: resolve(config) } : process.env,
-    // The server must not depend on the folder or the terminal of whoever happened to start it.
-    cwd: existsSync(homedir()) ? homedir() : "/",
-    detached: true,
+function secureChannel(target: string, trusted: Buffer | undefined, settings: grpc.ChannelOptions): grpc.Client {
+  const host = target.replace(/:\d+$/, "").replace(/^\[|\]$/g, "");
+  const credentials = grpc.credentials.createSsl(trusted, null, null, {
+    checkServerIdentity: (_, certificate) => checkServerIdentity(host, certificate),
   });
-  closeSync(log);
-  server.unref();
-  await new Promise((spawned, failed) => server.once("spawn", spawned).once("error", failed));
-  const deadline = performance.now() + STARTUP_MS;
-  for (;;) {
-    // If several clients start one at once, the others' servers give up and the winner's answers.
-    const exited = server.exitCode !== null || server.signalCode !== null;
-    if (await answers(stateDir)) return;
-    const said = readFileSync(logPath).subarray(firstLine).toString().trim();
-    const failed = /^sidework:(?!.*already uses)/m.test(said) || !said.includes("already uses");
-    if ((exited && failed) || performance.now() > deadline) {
-      throw unavailable(`the server did not start: ${said}`);
-    }
-    await sleep(5);
+  // gRPC would send an IP address as the server's name, which TLS forbids and Node objects to.
+  const name = isIP(host) ? { "grpc.ssl_target_name_override": "sidework.invalid" } : {};
+  return new grpc.Client(target, credentials, { ...settings, ...name });
+}
+
+function roots(ca?: string): Buffer | undefined {
+  const path = ca || process.env.SSL_CERT_FILE || SYSTEM_ROOTS.find((file) => existsSync(file));
+  if (!path) return undefined;
+  let pem: Buffer;
+  try {
+    pem = readFileSync(path);
+  } catch (error) {
+    throw invalid(`cannot read the certificate authority: ${(error as Error).message}`);
   }
+  if (!pem.includes("-----BEGIN CERTIFICATE-----")) throw invalid(`${path} holds no PEM certificate`);
+  return pem;
+}
+
+function invalid(message: string): SideworkError {
+  return new SideworkError("INVALID_ARGUMENT", grpc.status.INVALID_ARGUMENT, message);
 }

@@ -6,9 +6,11 @@ import { status } from "@grpc/grpc-js";
 import { NotSentError, SideworkError } from "./error.js";
 import * as v1 from "./gen/v1.js";
 
+const ONCE_ONLY = [v1.WriteInputRequestSchema, v1.SignalTaskRequestSchema, v1.IssueTokenRequestSchema];
+
 export function isRepeatable(request: Message): boolean {
   if (isMessage(request, v1.AppendOutputRequestSchema)) return request.offset !== undefined;
-  return !isMessage(request, v1.WriteInputRequestSchema) && !isMessage(request, v1.SignalTaskRequestSchema);
+  return !ONCE_ONLY.some((schema) => isMessage(request, schema));
 }
 
 /** Paces the tries of one call while the server is away. */

@@ -13,7 +13,7 @@ class AsyncClient(Core):
     """The client for asyncio: `async with await AsyncClient.connect() as client`."""
 
     def __init__(self, target: Target, options: ConnectOptions) -> None:
-        self._channel = grpc.aio.insecure_channel(target.address, target.options)
+        self._channel = target.channel(grpc.aio.insecure_channel, grpc.aio.secure_channel)
         self._cleanups: set[asyncio.Task[None]] = set()
         super().__init__(self._channel, target, options)
 

@@ -92,6 +92,7 @@ class Stubs:
         self.workflows = v1.WorkflowServiceStub(channel)
         self.workers = v1.WorkerServiceStub(channel)
         self.server = v1.ServerServiceStub(channel)
+        self.admin = v1.AdminServiceStub(channel)
 
 
 class Core(Stubs, ABC):
@@ -142,6 +143,7 @@ class Core(Stubs, ABC):
         permission_mode: v1.PermissionMode.ValueType = v1.PERMISSION_MODE_UNSPECIFIED,
         keep_alive_on_exit: bool | None = None,
         idle_timeout: float | None = None,
+        runner_labels: Mapping[str, str] | None = None,
     ) -> v1.OpenSessionResponse:
         """Creates, reopens or updates the session. On a local server the workspace is this folder by default."""
         request = v1.OpenSessionRequest(
@@ -151,6 +153,7 @@ class Core(Stubs, ABC):
             permission_mode=permission_mode,
             keep_alive_on_exit=keep_alive_on_exit,
             idle_timeout=_span(idle_timeout),
+            runner_labels=runner_labels,
         )
         response = await self.call(self.sessions.OpenSession, request)
         self._workspace = response.session.workspace
@@ -298,9 +301,8 @@ class Core(Stubs, ABC):
     async def drain_notifications(self, handle: Callable[[v1.Notification], Awaitable[object]]) -> None:
         """Gives `handle` each notification that is waiting, and acknowledges it only once `handle` has returned."""
         # Listed afresh for each: while `handle` was busy, a wait may have taken the next.
-        while waiting := (
-            await self.call(self.sessions.ListNotifications, v1.ListNotificationsRequest())
-        ).notifications:
+        oldest = v1.ListNotificationsRequest(limit=1)
+        while waiting := (await self.call(self.sessions.ListNotifications, oldest)).notifications:
             await handle(waiting[0])
             await self.call(self.sessions.AckNotifications, v1.AckNotificationsRequest(ids=[waiting[0].id]))
 

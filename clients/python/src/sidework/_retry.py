@@ -41,7 +41,7 @@ def typed(failure: grpc.RpcError) -> SideworkError:
 def is_repeatable(request: Message) -> bool:
     if isinstance(request, v1.AppendOutputRequest):
         return request.HasField("offset")
-    return not isinstance(request, v1.WriteInputRequest | v1.SignalTaskRequest)
+    return not isinstance(request, v1.WriteInputRequest | v1.SignalTaskRequest | v1.IssueTokenRequest)
 
 
 class Outage:

@@ -75,7 +75,7 @@ class Client(Stubs):
     """The blocking client: `with Client.connect() as client`. Threads may share one."""
 
     def __init__(self, target: Target, options: ConnectOptions) -> None:
-        self._channel = grpc.insecure_channel(target.address, target.options)
+        self._channel = target.channel(grpc.insecure_channel, grpc.secure_channel)
         self._core = _BlockingCore(self._channel, target, options)
         super().__init__(self._channel)
 
