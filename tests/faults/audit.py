@@ -17,6 +17,7 @@ CRASH = re.compile(r".*(?:panicked|SIGSEGV|SIGABRT|SIGBUS).*")
 async def audit(deployment: Deployment, hosts: list[Host]) -> None:
     history, workspace = deployment.history, deployment.workspace
     await asyncio.gather(*map(audit_session, hosts))
+    history += (Broke(f"a tool call of {name} was refused: {why}") for name, why in deployment.provider.refusals)
     history += map(Ran, workspace.runs())
     history += (Left(f"the process `{processes.title(pid)}`") for pid in processes.working_in(workspace.path))
     history.append(Searched("the environment of a command", KEY.encode() in workspace.environments()))

@@ -73,8 +73,11 @@ class Deployment:
     def host(self, session: str, client: Client | None = None) -> Host:
         return Host(session, client or self.client, self.history, self.workspace, self.provider)
 
+    def named(self, name: str) -> list[int]:
+        return [pid for pid in processes.working_in(self.folder) if name.encode() in processes.read(pid, "comm")]
+
     def keepers(self) -> list[int]:
-        return [pid for pid in processes.working_in(self.folder) if b"keeper" in processes.read(pid, "comm")]
+        return self.named("sidework-keeper")
 
     def kill_remains(self) -> None:
         """Ends the keepers and commands, which are made to outlive their server."""

@@ -146,7 +146,7 @@ class Job:
     def script_worker(self, name: str, children: int = 0) -> tuple[str, ...]:
         """Scripts an agent that runs a command and has a line of children. Returns what it must hear."""
         command, child, background = f"{name}.c", f"{name}.a", self.coin()
-        calls = [bash(command, self.plan_brief(command), background), *[("WaitFor", {})] * background]
+        calls = [bash(command, self.plan_brief(command), background), *[("WaitFor", {"timeout": 600})] * background]
         if children:
             self.plan_worker(child, children - 1)
             calls.append(delegate(child, self.coin()))

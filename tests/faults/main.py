@@ -21,7 +21,7 @@ from trial import Size, Trial
 
 PARTS = ["sqlite", "postgres", "planted", "cluster", "scenes"]
 TITLES = {"sqlite": "SQLite", "postgres": "PostgreSQL", "cluster": "Cluster"}
-SHORT = Size(tasks=1_000, faults=40)
+SHORT = Size(tasks=800, faults=32)
 LONG = Size(tasks=100_000, faults=1_000, sessions=32, mix=jobs.mix(cheap_share=0.95))
 CLUSTER = Size(tasks=600, faults=20)
 

@@ -41,6 +41,8 @@ class Provider:
         self.owed: deque[str] = deque()
         """How the next requests fail."""
         self.failed: Counter[str] = Counter()
+        self.refusals: set[tuple[str, str]] = set()
+        """Each agent that had a tool call refused for more than a full disk, and the words."""
         self.connections: dict[asyncio.Task, asyncio.StreamWriter] = {}
 
     async def listen(self, host: str) -> None:
@@ -84,7 +86,8 @@ class Provider:
             return True
         # A model makes a call again if a full disk refused it.
         results = [message["content"] for message in messages if message["role"] == "tool"]
-        step = sum("DISK_FULL" not in result or "<notification" in result for result in results)
+        step = sum(not result.startswith("DISK_FULL") for result in results)
+        self.refusals |= {(name, result) for result in results if re.match(r"(?!DISK_FULL)[A-Z_]{4,}:", result)}
         if step < len(script.calls):
             writer.write(tool_call(*script.calls[step]))
             return True

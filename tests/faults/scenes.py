@@ -50,12 +50,11 @@ async def a_runner_joins_late(stage: Stage) -> None:
     cluster, host = stage.cluster, await stage.host()
     assert sorted(await cluster.runners()) == ["r1", "r2"]
     earlier = await stage.linger(host, STOPPED)
-    waiting = await stage.host(name="r3")
-    assert await refusal(waiting.run(stage.name(), process={"command": "true"})) == "NO_RUNNER"
+    assert await refusal(stage.host(name="r3")) == "NO_RUNNER"
 
     await cluster.start("r3")
     await cluster.connected("r3")
-    assert [await stage.where(stage.through(name, waiting)) for name in COORDINATORS] == ["r3", "r3"]
+    assert [await stage.where(await stage.host(name, name="r3")) for name in COORDINATORS] == ["r3", "r3"]
     assert is_running(await host.get(earlier))
     await stop_all(host, [earlier])
 

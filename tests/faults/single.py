@@ -73,6 +73,7 @@ class Single(Deployment):
             "kill two services": (1, lambda random: self.kill(random.sample(SERVICES, 2), random)),
             "kill the launcher": (0.5, partial(self.kill_launcher, [])),
             "kill everything": (1, partial(self.kill_launcher, SERVICES)),
+            "kill a workflow's script": (0.5, self.kill_script),
             "freeze services": (3, self.freeze),
             **({FULL_DISK: (1, self.fill_disk)} if self.disk else {}),
         }
@@ -80,6 +81,10 @@ class Single(Deployment):
     async def kill(self, names: list[str], _: Random) -> None:
         for pid in await self.pids(names):
             processes.send(pid, signal.SIGKILL)
+
+    async def kill_script(self, _: Random) -> None:
+        scripts = await until(lambda: self.named("sidework-script"))
+        processes.send(scripts[0], signal.SIGKILL)
 
     async def kill_launcher(self, along_with: list[str], random: Random) -> None:
         async with self.restarting:

@@ -31,7 +31,7 @@ class Stage:
     def name(self) -> str:
         return f"t{next(self.numbers)}"
 
-    async def host(self, through: str = "c1", **labels: str) -> Host:
+    async def host(self, through: str = "c1", /, **labels: str) -> Host:
         """Opens a new session, and watches its notifications."""
         host = self.cluster.host(f"s{len(self.hosts)}", self.clients[through])
         await host.open(runner_labels=labels)

@@ -16,7 +16,9 @@ class Command(NamedTuple):
 
 def brief(name: str, code: int = 0, middle: str = "") -> Command:
     """Without a `middle` it needs only the shell's built-ins."""
-    return Command(f"echo {name} >>runs; {middle}echo {mark(name)}; exit {code}", f"{mark(name)}\n")
+    # A model is shown command lines too, so the mark must not stand in one.
+    disguised = mark(name).replace(":", "\\:")
+    return Command(f"echo {name} >>runs; {middle}echo {disguised}; exit {code}", f"{mark(name)}\n")
 
 
 def wordy(name: str, code: int, lines: int) -> Command:
