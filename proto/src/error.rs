@@ -41,13 +41,17 @@ reasons! {
     SessionNotFound = "SESSION_NOT_FOUND", NotFound;
     AgentNotFound = "AGENT_NOT_FOUND", NotFound;
     WorkflowNotFound = "WORKFLOW_NOT_FOUND", NotFound;
+    TokenNotFound = "TOKEN_NOT_FOUND", NotFound;
+    RunnerNotFound = "RUNNER_NOT_FOUND", NotFound;
     RequestConflict = "REQUEST_CONFLICT", AlreadyExists;
     TaskLimit = "task.limit_exceeded", ResourceExhausted;
     AgentLimit = "AGENT_LIMIT", ResourceExhausted;
+    QuotaExceeded = "QUOTA_EXCEEDED", ResourceExhausted;
     RunnerExhausted = "RUNNER_EXHAUSTED", ResourceExhausted;
     DiskFull = "DISK_FULL", ResourceExhausted;
     LogUnwritable = "LOG_UNWRITABLE", FailedPrecondition;
     LimitUnenforceable = "LIMIT_UNENFORCEABLE", FailedPrecondition;
+    NoRunner = "NO_RUNNER", FailedPrecondition;
     SessionClosing = "SESSION_CLOSING", FailedPrecondition;
     ParentStopping = "PARENT_STOPPING", FailedPrecondition;
     WrongState = "WRONG_STATE", FailedPrecondition;
@@ -137,11 +141,25 @@ impl From<Status> for Error {
         let reason = match status.code() {
             Code::OutOfRange => Reason::TooLarge,
             Code::DeadlineExceeded => Reason::TimedOut,
+            // tonic's words for a caller's deadline.
+            Code::Cancelled if status.message() == "Timeout expired" => Reason::TimedOut,
+            Code::Internal if status.message().starts_with("failed to decode Protobuf message") => {
+                return Reason::InvalidArgument
+                    .error("the message cannot be decoded; JSON values may nest 30 levels deep");
+            }
             Code::Unimplemented => Reason::Internal,
             _ => Reason::Unavailable,
         };
-        reason.error(status.message())
+        match std::error::Error::source(&status).map(root_cause).filter(|cause| !status.message().contains(cause)) {
+            Some(cause) => reason.error(format_args!("{}: {cause}", status.message())),
+            None => reason.error(status.message()),
+        }
     }
+}
+
+/// The innermost error, which for a connection is the one that says what is wrong.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 impl From<Error> for crate::keeper::Refusal {

@@ -29,6 +29,28 @@ impl AgentState {
     }
 }
 
+impl Role {
+    pub fn word(self) -> &'static str {
+        match self {
+            Role::Unspecified => "unknown",
+            Role::Host => "host",
+            Role::ReadOnly => "read-only",
+            Role::Operator => "operator",
+        }
+    }
+}
+
+impl RunnerState {
+    pub fn word(self) -> &'static str {
+        match self {
+            RunnerState::Unspecified => "unknown",
+            RunnerState::Connected => "connected",
+            RunnerState::Unreachable => "unreachable",
+            RunnerState::Lost => "lost",
+        }
+    }
+}
+
 macro_rules! details {
     ($($get:ident, $get_mut:ident: $variant:ident($details:ty);)*) => {
         impl Task {$(

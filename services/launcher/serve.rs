@@ -43,7 +43,8 @@ impl Service {
 
 impl Serve {
     pub async fn run(self, state_dir: PathBuf) -> Result<()> {
-        sidework_serving::init_logging();
+        // Started through /proc/self/exe, it would otherwise be listed as `exe`.
+        nix::sys::prctl::set_name(c"sidework")?;
         let source = Source { file: self.config.map(std::path::absolute).transpose()? };
         // A mistake made in the file since the launcher read it must not keep a service from restarting.
         let mut settings = match std::env::var(supervise::SNAPSHOT) {
@@ -51,12 +52,10 @@ impl Serve {
             _ => source.load()?,
         };
         settings.server.listen = self.listen.unwrap_or(settings.server.listen);
+        sidework_serving::init_logging(settings.log.format);
         let state = StateDir::open(&state_dir)?;
         let Some(service) = self.service else { return supervise::run(state, source, settings).await };
-        if self.supervised {
-            // Started through /proc/self/exe, it would otherwise be listed as `exe`.
-            nix::sys::prctl::set_name(c"sidework")?;
-        }
+        sidework_serving::traces::start(&settings.traces.endpoint, service.name())?;
 
         let tcp = match (service, self.supervised, settings.server.listen.as_str()) {
             (Service::Coordinator, false, _) => sidework_coordinator::bind_tcp(&settings.server)?,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use sidework_client::{
-    Client, Target, call,
+    Reason, Target, call,
     v1::{start_task_request::Spec, *},
 };
 use sidework_output::one_line;
@@ -38,6 +38,9 @@ async fn examine(context: &Context) -> Result<Vec<Check>> {
     ));
     match call!(client.server.diagnose(DiagnoseRequest::default())).await {
         Ok(diagnosed) => checks.extend(diagnosed.checks),
+        Err(error) if error.reason == Reason::NotPermitted => {
+            checks.push(Check::new("subagents", Ok(format!("not checked: {}", error.message))))
+        }
         Err(error) => checks.push(Check::new("subagents", Err(error.message))),
     }
     let definitions = call!(
@@ -51,11 +54,12 @@ async fn examine(context: &Context) -> Result<Vec<Check>> {
 }
 
 pub async fn run(options: &Options, target: &Target) -> Result<u8> {
-    let checks = match Client::connect_or_start(target, &std::env::current_exe()?).await {
-        Ok(client) => {
-            examine(&Context::new(client.with_patience(std::time::Duration::from_secs(3)), options, target)).await?
+    let checks = match Context::open(options, target).await {
+        Ok(context) => {
+            examine(&Context { client: context.client.with_patience(std::time::Duration::from_secs(3)), ..context })
+                .await?
         }
-        Err(error) => vec![Check::new("server", Err(error.message))],
+        Err(error) => vec![Check::new("server", Err(format!("{error:#}")))],
     };
     let healthy = checks.iter().all(|check| check.ok);
     if options.json {

@@ -1,5 +1,6 @@
 //! sidework's command line. It is a plain caller of the public API, through the client crate.
 
+mod admin;
 mod agents;
 mod attach;
 mod doctor;
@@ -45,8 +46,11 @@ pub enum Command {
     Call(Box<Call>),
     /// Check the services, settings, providers and definitions
     Doctor,
-    /// Print the token that TCP callers need
-    Token,
+    /// Print the owner's token for TCP, or issue, list and revoke others
+    Token {
+        #[command(subcommand)]
+        action: Option<admin::Tokens>,
+    },
     /// Stop the tasks and the server
     Shutdown {
         /// Leave the tasks running for the next server
@@ -84,6 +88,13 @@ pub enum Call {
     Answer(questions::Respond),
     /// List, run, watch and resume workflows
     Workflow(workflows::Workflow),
+    /// List the runners, or drain or remove one
+    Runners {
+        #[command(subcommand)]
+        action: Option<admin::Runners>,
+    },
+    /// Show who started and stopped what
+    Audit(admin::Audit),
     /// Watch all sessions and tasks live
     Top,
     /// Give sidework's tools to an MCP host, over stdio
@@ -104,13 +115,13 @@ struct Context {
 }
 
 impl Context {
-    fn new(client: Client, options: &Options, target: &Target) -> Context {
-        Context {
-            client,
+    async fn open(options: &Options, target: &Target) -> Result<Context> {
+        Ok(Context {
+            client: Client::connect_or_start(target, &std::env::current_exe()?).await?,
             session_id: options.session.clone().unwrap_or_default(),
             json: options.json,
             local: matches!(target, Target::Local(_)),
-        }
+        })
     }
 
     fn base_env(&self) -> BTreeMap<String, String> {
@@ -164,7 +175,8 @@ pub async fn run(options: Options, command: Command) -> Result<u8> {
     match command {
         Command::Shutdown { keep_tasks } => shut_down(&target, keep_tasks).await,
         Command::Doctor => doctor::run(&options, &target).await,
-        Command::Token => {
+        Command::Token { action: Some(action) } => action.execute(&Context::open(&options, &target).await?).await,
+        Command::Token { action: None } => {
             let path = options.state_dir().join("token");
             let token = std::fs::read_to_string(&path);
             print::line(
@@ -177,8 +189,7 @@ pub async fn run(options: Options, command: Command) -> Result<u8> {
 
 impl Call {
     async fn execute(self, options: Options, target: Target) -> Result<u8> {
-        let client = Client::connect_or_start(&target, &std::env::current_exe()?).await?;
-        let context = &Context::new(client, &options, &target);
+        let context = &Context::open(&options, &target).await?;
         match self {
             Call::Run(run) => run.execute(context).await,
             Call::Start(start) => start.execute(context).await,
@@ -193,6 +204,8 @@ impl Call {
             Call::Questions(list) => list.execute(context).await,
             Call::Answer(respond) => respond.execute(context).await,
             Call::Workflow(workflow) => workflow.execute(context).await,
+            Call::Runners { action } => admin::runners(context, action).await,
+            Call::Audit(audit) => audit.execute(context).await,
             Call::Top => top::run(context).await,
             Call::Mcp { max_wait } => {
                 let opening = OpenSessionRequest {

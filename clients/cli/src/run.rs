@@ -155,7 +155,10 @@ async fn attend(context: &Context, request: StartTaskRequest, interruptions: &In
             }
             if !context.json {
                 skipped += event.skipped_bytes;
-                write_chunk(&event.data, event.skipped_bytes, event.stream()).await?;
+                // Only a command is entitled to draw on the terminal.
+                let cleaned = (task.process().is_none() && std::io::IsTerminal::is_terminal(&std::io::stdout()))
+                    .then(|| print::text(&String::from_utf8_lossy(&event.data)).into_bytes());
+                write_chunk(cleaned.as_deref().unwrap_or(&event.data), event.skipped_bytes, event.stream()).await?;
             }
         }
         bail!("the server ended the stream early")

@@ -113,10 +113,13 @@ impl Session {
         if !unsent.is_empty() {
             return Ok(unsent);
         }
-        let listed =
-            call!(client.sessions.list_notifications(ListNotificationsRequest { session_id: self.id.clone() })).await?;
-        let (ids, texts): (Vec<_>, Vec<_>) =
-            listed.notifications.into_iter().take(RIDERS).map(|told| (told.id, told.text)).unzip();
+        let listed = call!(
+            client
+                .sessions
+                .list_notifications(ListNotificationsRequest { session_id: self.id.clone(), limit: RIDERS as i32 })
+        )
+        .await?;
+        let (ids, texts): (Vec<_>, Vec<_>) = listed.notifications.into_iter().map(|told| (told.id, told.text)).unzip();
         if !ids.is_empty() {
             call!(client.sessions.ack_notifications(AckNotificationsRequest { session_id: self.id.clone(), ids }))
                 .await?;

@@ -10,14 +10,17 @@ use std::{
 };
 
 use sidework_proto::{
-    Reason, Result, fail,
+    Reason, Result,
+    error::root_cause,
+    fail,
     transport::{connect_unix, tuned, unix_channel},
 };
-use tonic::transport::Endpoint;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
 use crate::Client;
 
 const SOCKET: &str = "sidework.sock";
+const CONNECTING: Duration = Duration::from_secs(10);
 const STARTUP: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug)]
@@ -62,21 +65,36 @@ impl Client {
                 Err(error) => fail!(Unavailable, "no server answers in {}: {error}", state_dir.display()),
             },
             Target::Remote { address, token } => {
-                let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
-                let endpoint = Endpoint::from_shared(url).map_err(|_| {
-                    Reason::InvalidArgument.error(format_args!("{address:?} is not a host:port address"))
-                })?;
-                // Pings find a server that vanished in the middle of a long wait.
-                let endpoint = tuned(endpoint)
-                    .connect_timeout(Duration::from_secs(10))
-                    .http2_keep_alive_interval(Duration::from_secs(30));
-                let channel = endpoint
-                    .connect()
-                    .await
-                    .map_err(|_| Reason::Unavailable.error(format_args!("no server answers at {address}")))?;
-                Client::new(channel).with_header("authorization", &format!("Bearer {}", token.trim()))
+                let authority = variable("SIDEWORK_CA").map(PathBuf::from);
+                Client::connect_remote(address, token, authority.as_deref()).await
             }
         }
+    }
+
+    /// An `https://` address is checked against the system's roots, and any address against `authority` if that
+    /// PEM file is given.
+    pub async fn connect_remote(address: &str, token: &str, authority: Option<&Path>) -> Result<Client> {
+        let scheme = if authority.is_some() { "https" } else { "http" };
+        let url = if address.contains("://") { address.into() } else { format!("{scheme}://{address}") };
+        let mut endpoint = Endpoint::from_shared(url)
+            .map_err(|_| Reason::InvalidArgument.error(format_args!("{address:?} is not a host:port address")))?;
+        if endpoint.uri().scheme_str() == Some("https") {
+            let unusable =
+                |cause| Reason::InvalidArgument.error(format_args!("cannot load the certificate authority: {cause}"));
+            let tls = ClientTlsConfig::new().timeout(CONNECTING);
+            let tls = match authority.map(|path| (path.display(), std::fs::read_to_string(path))) {
+                Some((_, Ok(pem))) => tls.ca_certificate(Certificate::from_pem(pem.trim_start_matches('\u{feff}'))),
+                Some((path, Err(error))) => return Err(unusable(format!("{path}: {error}"))),
+                None => tls.with_native_roots(),
+            };
+            endpoint = endpoint.tls_config(tls).map_err(|error| unusable(root_cause(&error)))?;
+        }
+        // Pings find a server that vanished in the middle of a long wait.
+        let endpoint = tuned(endpoint).connect_timeout(CONNECTING).http2_keep_alive_interval(Duration::from_secs(30));
+        let channel = endpoint.connect().await.map_err(|error| {
+            Reason::Unavailable.error(format_args!("no server answers at {address}: {}", root_cause(&error)))
+        })?;
+        Client::new(channel).with_header("authorization", &format!("Bearer {}", token.trim()))
     }
 
     /// As `connect`, but where no local server runs it starts `program serve` in the background, socket only.

@@ -61,6 +61,7 @@ stubs! {
     workflows: workflow_service_client::WorkflowServiceClient,
     workers: worker_service_client::WorkerServiceClient,
     server: server_service_client::ServerServiceClient,
+    admin: admin_service_client::AdminServiceClient,
 }
 
 /// Makes a call that is safe to repeat, repeating it while the server restarts:
@@ -124,7 +125,7 @@ impl Outage {
             self.began = None;
         }
         let lasted = self.began.get_or_insert_with(Instant::now).elapsed();
-        if !error.is_transient() || lasted >= self.patience {
+        if !(error.is_transient() || error.reason == Reason::WatchLagged) || lasted >= self.patience {
             return Err(error);
         }
         tokio::time::sleep((lasted / 2).clamp(Duration::from_millis(2), Duration::from_millis(250))).await;

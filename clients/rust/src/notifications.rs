@@ -22,9 +22,11 @@ impl Client {
         while batches.try_next().await?.is_some() {
             // The stream is only the wake-up: while `handle` was busy, a wait may have taken what it offered.
             loop {
-                let listed =
-                    call!(self.sessions.list_notifications(ListNotificationsRequest { session_id: session_id.into() }))
-                        .await?;
+                let listed = call!(
+                    self.sessions
+                        .list_notifications(ListNotificationsRequest { session_id: session_id.into(), limit: 1 })
+                )
+                .await?;
                 let Some(next) = listed.notifications.into_iter().next() else { break };
                 let ids = vec![next.id.clone()];
                 handle(next).await?;

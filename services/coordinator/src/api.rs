@@ -1,23 +1,38 @@
-//! The gRPC services: each call is matched with its handler, and nothing is decided here.
+//! The gRPC services: each call is matched with the access that it needs and with its handler.
 
-use std::sync::Arc;
+use std::{sync::Arc, task::Poll, time::Instant};
 
-use sidework_proto::{transport::MAX_MESSAGE, v1::*};
+use futures::{FutureExt, Stream, StreamExt};
+use sidework_proto::{Result, transport::MAX_MESSAGE, v1::*};
 use sidework_serving::{Reply, Streamed, reply, reply_stream};
 use tonic::{Request, service::Routes};
 
 use crate::{
     Coordinator,
+    access::{Identity, Need},
     caller::Caller,
-    calls::{agents, control, diagnose, output, questions, sessions, start, wait, workers, workflows},
-    tools,
+    calls::{admin, agents, control, diagnose, output, questions, sessions, start, wait, workers, workflows},
+    observe, tools,
 };
+
+fn answer<T>(call: &'static str, began: Instant, result: Result<T>) -> Result<T> {
+    observe::call_answered(call, began, result.as_ref().err());
+    result
+}
+
+fn while_valid<T>(identity: Arc<Identity>, items: impl Stream<Item = Result<T>>) -> impl Stream<Item = Result<T>> {
+    let (mut items, mut ended) = (Box::pin(items), Box::pin(async move { identity.ended().await }).fuse());
+    futures::stream::poll_fn(move |context| match ended.poll_unpin(context) {
+        Poll::Ready(error) => Poll::Ready(Some(Err(error))),
+        Poll::Pending => items.poll_next_unpin(context),
+    })
+}
 
 macro_rules! services {
     ($($module:ident::{$service:ident, $server:ident} {
-        $($call:ident($request:ty) -> $response:ty = $handler:path;)*
+        $($need:ident $call:ident($request:ty) -> $response:ty = $handler:path;)*
     } streams {
-        $($stream_call:ident($stream_request:ty) -> $stream:ident<$item:ty> = $stream_handler:path;)*
+        $($stream_need:ident $stream_call:ident($stream_request:ty) -> $stream:ident<$item:ty> = $stream_handler:path;)*
     })*) => {
         pub const SERVICES: &[&str] = &[$($module::SERVICE_NAME),*];
 
@@ -29,15 +44,25 @@ macro_rules! services {
         $(#[tonic::async_trait]
         impl $module::$service for Coordinator {
             $(async fn $call(self: Arc<Self>, request: Request<$request>) -> Reply<$response> {
-                let caller = Caller::of(self, request.extensions(), request.metadata(), &request.get_ref().session_id).await?;
-                reply($handler(&caller, request.into_inner()).await)
+                let (began, (metadata, call, request)) = (Instant::now(), request.into_parts());
+                let handled = async move {
+                    let caller = Caller::of(self, Need::$need, call, metadata, &request.session_id).await?;
+                    tokio::select! {
+                        biased;
+                        response = $handler(&caller, request) => response,
+                        ended = caller.identity.ended() => Err(ended),
+                    }
+                };
+                reply(answer(stringify!($call), began, handled.await))
             })*
 
             $(type $stream = Streamed<$item>;
 
             async fn $stream_call(self: Arc<Self>, request: Request<$stream_request>) -> Reply<Self::$stream> {
-                let caller = Caller::of(self, request.extensions(), request.metadata(), &request.get_ref().session_id).await?;
-                reply_stream($stream_handler(caller, request.into_inner()))
+                let (began, (metadata, call, request)) = (Instant::now(), request.into_parts());
+                let caller = Caller::of(self, Need::$stream_need, call, metadata, &request.session_id).await;
+                let caller = answer(stringify!($stream_call), began, caller)?;
+                reply_stream(while_valid(caller.identity.clone(), $stream_handler(caller, request)))
             })*
         })*
     };
@@ -45,74 +70,83 @@ macro_rules! services {
 
 services! {
     task_service_server::{TaskService, TaskServiceServer} {
-        start_task(StartTaskRequest) -> StartTaskResponse = start::start_task;
-        get_task(GetTaskRequest) -> GetTaskResponse = control::get_task;
-        get_task_output(GetTaskOutputRequest) -> GetTaskOutputResponse = output::get_task_output;
-        list_tasks(ListTasksRequest) -> ListTasksResponse = control::list_tasks;
-        read_output(ReadOutputRequest) -> ReadOutputResponse = output::read_output;
-        wait_for(WaitForRequest) -> WaitForResponse = wait::wait_for;
-        stop_task(StopTaskRequest) -> StopTaskResponse = control::stop_task;
-        detach_task(DetachTaskRequest) -> DetachTaskResponse = control::detach_task;
-        write_input(WriteInputRequest) -> WriteInputResponse = control::write_input;
-        resize_terminal(ResizeTerminalRequest) -> ResizeTerminalResponse = control::resize_terminal;
-        get_screen(GetScreenRequest) -> GetScreenResponse = output::get_screen;
-        signal_task(SignalTaskRequest) -> SignalTaskResponse = control::signal_task;
-        delete_task(DeleteTaskRequest) -> DeleteTaskResponse = control::delete_task;
+        Act start_task(StartTaskRequest) -> StartTaskResponse = start::start_task;
+        Look get_task(GetTaskRequest) -> GetTaskResponse = control::get_task;
+        Look get_task_output(GetTaskOutputRequest) -> GetTaskOutputResponse = output::get_task_output;
+        Look list_tasks(ListTasksRequest) -> ListTasksResponse = control::list_tasks;
+        Look read_output(ReadOutputRequest) -> ReadOutputResponse = output::read_output;
+        Look wait_for(WaitForRequest) -> WaitForResponse = wait::wait_for;
+        Act stop_task(StopTaskRequest) -> StopTaskResponse = control::stop_task;
+        Act detach_task(DetachTaskRequest) -> DetachTaskResponse = control::detach_task;
+        Act write_input(WriteInputRequest) -> WriteInputResponse = control::write_input;
+        Act resize_terminal(ResizeTerminalRequest) -> ResizeTerminalResponse = control::resize_terminal;
+        Look get_screen(GetScreenRequest) -> GetScreenResponse = output::get_screen;
+        Act signal_task(SignalTaskRequest) -> SignalTaskResponse = control::signal_task;
+        Act delete_task(DeleteTaskRequest) -> DeleteTaskResponse = control::delete_task;
     } streams {
-        run_task(RunTaskRequest) -> RunTaskStream<RunTaskResponse> = start::run_task;
-        follow_output(FollowOutputRequest) -> FollowOutputStream<FollowOutputResponse> = output::follow_output;
-        watch_tasks(WatchTasksRequest) -> WatchTasksStream<WatchTasksResponse> = control::watch_tasks;
+        Act run_task(RunTaskRequest) -> RunTaskStream<RunTaskResponse> = start::run_task;
+        Look follow_output(FollowOutputRequest) -> FollowOutputStream<FollowOutputResponse> = output::follow_output;
+        Look watch_tasks(WatchTasksRequest) -> WatchTasksStream<WatchTasksResponse> = control::watch_tasks;
     }
     session_service_server::{SessionService, SessionServiceServer} {
-        open_session(OpenSessionRequest) -> OpenSessionResponse = sessions::open_session;
-        close_session(CloseSessionRequest) -> CloseSessionResponse = sessions::close_session;
-        list_sessions(ListSessionsRequest) -> ListSessionsResponse = sessions::list_sessions;
-        get_reminder(GetReminderRequest) -> GetReminderResponse = sessions::get_reminder;
-        list_notifications(ListNotificationsRequest) -> ListNotificationsResponse = sessions::list_notifications;
-        ack_notifications(AckNotificationsRequest) -> AckNotificationsResponse = sessions::ack_notifications;
+        Act open_session(OpenSessionRequest) -> OpenSessionResponse = sessions::open_session;
+        Act close_session(CloseSessionRequest) -> CloseSessionResponse = sessions::close_session;
+        Look list_sessions(ListSessionsRequest) -> ListSessionsResponse = sessions::list_sessions;
+        Look get_reminder(GetReminderRequest) -> GetReminderResponse = sessions::get_reminder;
+        Look list_notifications(ListNotificationsRequest) -> ListNotificationsResponse = sessions::list_notifications;
+        Receive ack_notifications(AckNotificationsRequest) -> AckNotificationsResponse = sessions::ack_notifications;
     } streams {
-        watch_notifications(WatchNotificationsRequest) -> WatchNotificationsStream<WatchNotificationsResponse> = sessions::watch_notifications;
+        Look watch_notifications(WatchNotificationsRequest) -> WatchNotificationsStream<WatchNotificationsResponse> = sessions::watch_notifications;
     }
     tool_service_server::{ToolService, ToolServiceServer} {
-        list_tools(ListToolsRequest) -> ListToolsResponse = tools::list_tools;
-        call_tool(CallToolRequest) -> CallToolResponse = tools::call_tool;
+        Look list_tools(ListToolsRequest) -> ListToolsResponse = tools::list_tools;
+        Act call_tool(CallToolRequest) -> CallToolResponse = tools::call_tool;
     } streams {
-        stream_tool(StreamToolRequest) -> StreamToolStream<StreamToolResponse> = tools::stream_tool;
+        Act stream_tool(StreamToolRequest) -> StreamToolStream<StreamToolResponse> = tools::stream_tool;
     }
     agent_service_server::{AgentService, AgentServiceServer} {
-        send_message(SendMessageRequest) -> SendMessageResponse = agents::send_message;
-        interrupt_agent(InterruptAgentRequest) -> InterruptAgentResponse = agents::interrupt_agent;
-        release_agent(ReleaseAgentRequest) -> ReleaseAgentResponse = agents::release_agent;
-        delete_agent(DeleteAgentRequest) -> DeleteAgentResponse = agents::delete_agent;
-        get_agent(GetAgentRequest) -> GetAgentResponse = agents::get_agent;
-        list_agents(ListAgentsRequest) -> ListAgentsResponse = agents::list_agents;
-        list_definitions(ListDefinitionsRequest) -> ListDefinitionsResponse = agents::list_definitions;
+        Act send_message(SendMessageRequest) -> SendMessageResponse = agents::send_message;
+        Act interrupt_agent(InterruptAgentRequest) -> InterruptAgentResponse = agents::interrupt_agent;
+        Act release_agent(ReleaseAgentRequest) -> ReleaseAgentResponse = agents::release_agent;
+        Act delete_agent(DeleteAgentRequest) -> DeleteAgentResponse = agents::delete_agent;
+        Look get_agent(GetAgentRequest) -> GetAgentResponse = agents::get_agent;
+        Look list_agents(ListAgentsRequest) -> ListAgentsResponse = agents::list_agents;
+        Act list_definitions(ListDefinitionsRequest) -> ListDefinitionsResponse = agents::list_definitions;
     } streams {
-        attach_agent(AttachAgentRequest) -> AttachAgentStream<AttachAgentResponse> = agents::attach_agent;
+        Look attach_agent(AttachAgentRequest) -> AttachAgentStream<AttachAgentResponse> = agents::attach_agent;
     }
     question_service_server::{QuestionService, QuestionServiceServer} {
-        list_questions(ListQuestionsRequest) -> ListQuestionsResponse = questions::list_questions;
-        answer_question(AnswerQuestionRequest) -> AnswerQuestionResponse = questions::answer_question;
-        dismiss_question(DismissQuestionRequest) -> DismissQuestionResponse = questions::dismiss_question;
+        Look list_questions(ListQuestionsRequest) -> ListQuestionsResponse = questions::list_questions;
+        Act answer_question(AnswerQuestionRequest) -> AnswerQuestionResponse = questions::answer_question;
+        Act dismiss_question(DismissQuestionRequest) -> DismissQuestionResponse = questions::dismiss_question;
     } streams {
-        watch_questions(WatchQuestionsRequest) -> WatchQuestionsStream<WatchQuestionsResponse> = questions::watch_questions;
+        Look watch_questions(WatchQuestionsRequest) -> WatchQuestionsStream<WatchQuestionsResponse> = questions::watch_questions;
     }
     workflow_service_server::{WorkflowService, WorkflowServiceServer} {
-        list_workflows(ListWorkflowsRequest) -> ListWorkflowsResponse = workflows::list_workflows;
-        get_workflow(GetWorkflowRequest) -> GetWorkflowResponse = workflows::get_workflow;
+        Look list_workflows(ListWorkflowsRequest) -> ListWorkflowsResponse = workflows::list_workflows;
+        Act get_workflow(GetWorkflowRequest) -> GetWorkflowResponse = workflows::get_workflow;
     } streams {
-        watch_run(WatchRunRequest) -> WatchRunStream<WatchRunResponse> = workflows::watch_run;
+        Look watch_run(WatchRunRequest) -> WatchRunStream<WatchRunResponse> = workflows::watch_run;
     }
     worker_service_server::{WorkerService, WorkerServiceServer} {
-        renew_claim(RenewClaimRequest) -> RenewClaimResponse = workers::renew_claim;
-        append_output(AppendOutputRequest) -> AppendOutputResponse = workers::append_output;
-        settle_task(SettleTaskRequest) -> SettleTaskResponse = workers::settle_task;
+        Work renew_claim(RenewClaimRequest) -> RenewClaimResponse = workers::renew_claim;
+        Work append_output(AppendOutputRequest) -> AppendOutputResponse = workers::append_output;
+        Work settle_task(SettleTaskRequest) -> SettleTaskResponse = workers::settle_task;
     } streams {
-        claim_tasks(ClaimTasksRequest) -> ClaimTasksStream<ClaimTasksResponse> = workers::claim_tasks;
-        watch_claim(WatchClaimRequest) -> WatchClaimStream<WatchClaimResponse> = workers::watch_claim;
+        Work claim_tasks(ClaimTasksRequest) -> ClaimTasksStream<ClaimTasksResponse> = workers::claim_tasks;
+        Work watch_claim(WatchClaimRequest) -> WatchClaimStream<WatchClaimResponse> = workers::watch_claim;
     }
     server_service_server::{ServerService, ServerServiceServer} {
-        shutdown(ShutdownRequest) -> ShutdownResponse = sessions::shutdown;
-        diagnose(DiagnoseRequest) -> DiagnoseResponse = diagnose::diagnose;
+        Own shutdown(ShutdownRequest) -> ShutdownResponse = sessions::shutdown;
+        Operate diagnose(DiagnoseRequest) -> DiagnoseResponse = diagnose::diagnose;
+    } streams {}
+    admin_service_server::{AdminService, AdminServiceServer} {
+        Operate issue_token(IssueTokenRequest) -> IssueTokenResponse = admin::issue_token;
+        Operate list_tokens(ListTokensRequest) -> ListTokensResponse = admin::list_tokens;
+        Operate revoke_token(RevokeTokenRequest) -> RevokeTokenResponse = admin::revoke_token;
+        Operate list_runners(ListRunnersRequest) -> ListRunnersResponse = admin::list_runners;
+        Operate drain_runner(DrainRunnerRequest) -> DrainRunnerResponse = admin::drain_runner;
+        Operate remove_runner(RemoveRunnerRequest) -> RemoveRunnerResponse = admin::remove_runner;
+        Operate list_audit(ListAuditRequest) -> ListAuditResponse = admin::list_audit;
     } streams {}
 }

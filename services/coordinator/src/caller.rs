@@ -3,47 +3,32 @@
 use std::sync::Arc;
 
 use sidework_proto::{CLAIM_HEADER, Reason, Result, fail, id};
+use sidework_serving::traces::Place;
 use tonic::{Extensions, metadata::MetadataMap};
 
 use crate::{
-    Coordinator, kinds,
+    Coordinator,
+    access::{Identity, Need, Role},
+    kinds,
     ledger::{
         Ledger, agents,
         agents::AgentRow,
+        claims,
         sessions::SessionKey,
         task_row::{self, Rights, TaskRow},
     },
     lifecycle::Actor,
 };
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    Host,
-    /// The subagent service.
-    Service,
-}
-
-/// What authentication yields.
-#[derive(Clone)]
-pub struct Identity {
-    tenant: &'static str,
-    role: Role,
-}
-
-impl Identity {
-    /// One machine is one tenant.
-    pub fn local(role: Role) -> Identity {
-        Identity { tenant: "local", role }
-    }
-}
-
 #[derive(Clone)]
 pub struct Caller {
     pub coordinator: Arc<Coordinator>,
+    pub identity: Arc<Identity>,
     pub role: Role,
     pub session: SessionKey,
     /// Set when the subagent service calls in the name of an agent or a workflow.
     pub acting: Option<Arc<Acting>>,
+    traceparent: Option<Arc<str>>,
     _presence: Option<Arc<Presence>>,
 }
 
@@ -64,21 +49,27 @@ impl Drop for Presence {
 impl Caller {
     pub async fn of(
         coordinator: Arc<Coordinator>,
-        extensions: &Extensions,
-        metadata: &MetadataMap,
+        need: Need,
+        mut call: Extensions,
+        metadata: MetadataMap,
         session_id: &str,
     ) -> Result<Caller> {
-        let Some(Identity { tenant, role }) = extensions.get().cloned() else {
-            fail!(Unauthenticated, "the caller is unknown")
-        };
-        let mut caller =
-            Caller { coordinator, role, session: SessionKey::new(tenant, session_id)?, acting: None, _presence: None };
-        if let Some(claim) = metadata.get(CLAIM_HEADER).filter(|_| role == Role::Service) {
+        let Some(identity) = call.remove::<Arc<Identity>>() else { fail!(Unauthenticated, "the caller is unknown") };
+        let claim = metadata.get(CLAIM_HEADER).filter(|_| identity.role == Role::Service);
+        let role = if claim.is_some() { Role::Agent } else { identity.role };
+        role.check(need)?;
+        let session = SessionKey::new(&identity.tenant, session_id)?;
+        let traceparent = metadata.get("traceparent").and_then(|header| header.to_str().ok()).map(Arc::from);
+        let mut caller = Caller { coordinator, identity, role, session, acting: None, traceparent, _presence: None };
+        if let Some(claim) = claim {
             let claim = claim.to_str().ok().and_then(|claim| claim.split_once(':'));
             let claim = claim.and_then(|(task_id, epoch)| Some((task_id.to_owned(), epoch.parse().ok()?)));
             let (task_id, epoch) =
                 claim.ok_or_else(|| Reason::InvalidArgument.error("the claim header is malformed"))?;
-            let task = caller.coordinator.transact(move |ledger| ledger.claimed(&task_id, epoch)).await?;
+            let task = caller
+                .coordinator
+                .transact(move |ledger| claims::held(ledger.peek_task(&task_id)?, &task_id, epoch))
+                .await?;
             (caller.session, caller.acting) = (task.session.clone(), Some(Arc::new(Acting { task })));
         }
         caller._presence = caller.be_present(&caller.session).map(Arc::new);
@@ -87,7 +78,7 @@ impl Caller {
 
     /// Only a host's calls count: a session is idle when its host has gone, however busy its agents are.
     pub fn be_present(&self, session: &SessionKey) -> Option<Presence> {
-        (self.role == Role::Host).then(|| {
+        self.role.is_host().then(|| {
             self.coordinator.hub.call_opened(session);
             Presence(self.coordinator.clone(), session.clone())
         })
@@ -114,12 +105,22 @@ impl Caller {
         self.acting.as_ref().is_some_and(|acting| acting.task.task.kind == kinds::WORKFLOW)
     }
 
+    /// Whether the task's ending is this caller's to take. An operator only looks on.
     pub fn owns(&self, row: &TaskRow) -> bool {
-        row.task.owner == self.owner()
+        (self.role.is_host() || self.role == Role::Agent) && row.task.owner == self.owner()
+    }
+
+    /// Where the span of a task that it starts goes.
+    pub fn trace(&self) -> Place {
+        match &self.acting {
+            Some(acting) => Place::under_task(&acting.task.task.trace_id, acting.task.id()),
+            None => Place::of_call(self.traceparent.as_deref()),
+        }
     }
 
     pub fn sees(&self, row: &TaskRow) -> bool {
-        row.session.tenant() == self.session.tenant() && (self.acting.is_none() || self.owns(row))
+        self.role == Role::Service
+            || (row.session.tenant() == self.session.tenant() && (self.acting.is_none() || self.owns(row)))
     }
 
     /// Runs a transaction that needs to know the caller.
@@ -129,13 +130,22 @@ impl Caller {
         F: FnOnce(&mut Ledger, &Caller) -> Result<T> + Send + 'static,
     {
         let caller = self.clone();
-        self.coordinator.transact(move |ledger| work(ledger, &caller))
+        self.coordinator.transact(move |ledger| {
+            ledger.who =
+                Some(caller.acting.as_ref().map_or_else(|| caller.identity.who.clone(), |_| caller.owner().into()));
+            work(ledger, &caller)
+        })
     }
 
     /// A task that the caller may not see is not there.
     pub fn task_in(&self, ledger: &mut Ledger, task_id: &str) -> Result<TaskRow> {
+        let row = self.peek_in(ledger, task_id)?;
+        ledger.lock_task(row)?.ok_or_else(|| task_row::not_found(task_id))
+    }
+
+    fn peek_in(&self, ledger: &mut Ledger, task_id: &str) -> Result<TaskRow> {
         id::check("task_id", task_id)?;
-        if let Some(row) = ledger.find_task(task_id)?.filter(|row| self.sees(row)) {
+        if let Some(row) = ledger.peek_task(task_id)?.filter(|row| self.sees(row)) {
             return Ok(row);
         }
         match self.agent_in(ledger, task_id) {
@@ -147,7 +157,7 @@ impl Caller {
     }
 
     pub async fn task(&self, task_id: String) -> Result<TaskRow> {
-        self.transact(move |ledger, caller| caller.task_in(ledger, &task_id)).await
+        self.transact(move |ledger, caller| caller.peek_in(ledger, &task_id)).await
     }
 
     /// An agent sees its descendants.
@@ -170,12 +180,5 @@ impl Caller {
         } else {
             std::path::Path::new(workspace).join(cwd).to_string_lossy().into()
         }
-    }
-
-    /// As `folder`, for a caller outside a transaction.
-    pub async fn locate(&self, cwd: &str) -> Result<String> {
-        crate::checks::text("cwd", cwd, crate::checks::PATH)?;
-        let session = self.transact(|ledger, caller| ledger.session_or_default(&caller.session)).await?.session;
-        Ok(self.folder(&session.workspace, cwd))
     }
 }

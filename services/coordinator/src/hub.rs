@@ -27,13 +27,21 @@ pub struct Hub {
     /// By session: the host's inbox has changed.
     pub inboxes: Topics<()>,
     pub changes: broadcast::Sender<Arc<TaskRow>>,
+    /// `changes` may lack some that another replica made.
+    pub gaps: watch::Sender<()>,
     /// A task is waiting for a worker.
     pub offers: watch::Sender<()>,
+    /// The stored runners have changed.
+    pub roster: Notify,
     pub alarm: Alarm,
     /// By task id: the owner's calls that will deliver its ending.
     attendants: Mutex<HashMap<String, usize>>,
     activity: Mutex<HashMap<SessionKey, Activity>>,
-    started_at: Millis,
+    /// With a shared store: the time between beats, and when the last one was stored.
+    beats: Option<(Millis, AtomicI64)>,
+    steady_since: AtomicI64,
+    /// The versions of the tasks last published, in two generations. A shared store's commits come in any order.
+    versions: Mutex<[HashMap<String, i64>; 2]>,
     shutting_down: AtomicBool,
 }
 
@@ -41,8 +49,10 @@ pub struct Hub {
 struct Activity {
     open_calls: usize,
     last_call: Millis,
-    /// The session has an idle timeout, so the entry outlasts its calls.
-    tracked: bool,
+    /// With one, the entry outlasts its calls.
+    idle_timeout: Millis,
+    /// Other replicas take it to be active until then.
+    shared_until: Millis,
 }
 
 /// The earliest wake time that the timer loop knows of.
@@ -71,7 +81,8 @@ impl Alarm {
 }
 
 impl Hub {
-    pub fn new() -> Hub {
+    /// `ping` is given if the store is shared.
+    pub fn new(ping: Option<Millis>) -> Hub {
         Hub {
             tasks: Topics::default(),
             inboxes: Topics::default(),
@@ -80,12 +91,35 @@ impl Hub {
             alarm: Alarm { at: AtomicI64::new(0), moved: Notify::new() },
             attendants: Mutex::default(),
             activity: Mutex::default(),
-            started_at: time::now(),
+            roster: Notify::new(),
+            gaps: watch::Sender::new(()),
+            beats: ping.map(|ping| (ping, AtomicI64::new(time::now()))),
+            steady_since: AtomicI64::new(time::now()),
+            versions: Mutex::default(),
             shutting_down: AtomicBool::new(false),
         }
     }
 
+    pub fn wants(&self, task_id: &str) -> bool {
+        self.changes.receiver_count() > 0 || self.tasks.is_wanted(task_id)
+    }
+
+    /// One that a call attends but that has never been published may be on its way into the store.
+    pub fn is_stored(&self, task_id: &str) -> bool {
+        !self.is_attended(task_id) || self.tasks.subscribe(task_id).receiver.borrow().is_some()
+    }
+
     pub fn task_changed(&self, row: Arc<TaskRow>) {
+        let mut versions = self.beats.as_ref().map(|_| self.versions.lock());
+        if let Some([recent, older]) = versions.as_deref_mut() {
+            if recent.get(row.id()).or(older.get(row.id())).is_some_and(|known| *known >= row.facts.version) {
+                return;
+            }
+            if recent.len() >= BACKLOG {
+                *older = std::mem::take(recent);
+            }
+            recent.insert(row.id().into(), row.facts.version);
+        }
         self.tasks.publish(row.id(), || Some(Ok(row.clone())));
         let _ = self.changes.send(row);
     }
@@ -119,15 +153,41 @@ impl Hub {
         });
     }
 
-    pub fn track_activity(&self, session: SessionKey, tracked: bool) {
-        self.note_activity(session, |activity| activity.tracked = tracked);
+    pub fn track_activity(&self, session: SessionKey, idle_timeout: Millis) {
+        self.note_activity(session, |activity| activity.idle_timeout = idle_timeout);
+    }
+
+    /// The sessions that other replicas might soon close wrongly, each with a time to vouch for. It lies ahead,
+    /// so that a busy session costs a few writes in each timeout.
+    pub fn unshared_activity(&self, now: Millis) -> Vec<(SessionKey, Millis)> {
+        let unshared = |(session, activity): (&SessionKey, &Activity)| {
+            let last = if activity.open_calls > 0 { now } else { activity.last_call };
+            (activity.idle_timeout > 0 && last > activity.shared_until)
+                .then(|| (session.clone(), last + activity.idle_timeout / 8))
+        };
+        self.activity.lock().iter().filter_map(unshared).collect()
+    }
+
+    pub fn activity_shared(&self, session: SessionKey, until: Millis) {
+        self.note_activity(session, |activity| activity.shared_until = until);
+    }
+
+    /// Since when this replica has been running and has had its store. Nobody is blamed for a silence before that.
+    pub fn steady_since(&self, now: Millis) -> Millis {
+        let overdue = self.beats.as_ref().is_some_and(|(ping, last)| now - last.load(Ordering::Relaxed) > 2 * ping);
+        if overdue { now } else { self.steady_since.load(Ordering::Relaxed) }
+    }
+
+    pub fn note_beat(&self, now: Millis) {
+        self.steady_since.store(self.steady_since(now), Ordering::Relaxed);
+        self.beats.iter().for_each(|(_, last)| last.store(now, Ordering::Relaxed));
     }
 
     /// No call could be made while the server was down, so that time does not count as idle.
     pub fn last_active(&self, session: &SessionKey, now: Millis) -> Millis {
         match self.activity.lock().get(session) {
             Some(activity) if activity.open_calls > 0 => now,
-            activity => activity.map_or(0, |activity| activity.last_call).max(self.started_at),
+            activity => activity.map_or(0, |activity| activity.last_call).max(self.steady_since(now)),
         }
     }
 
@@ -135,7 +195,7 @@ impl Hub {
         let mut sessions = self.activity.lock();
         let activity = sessions.entry(session.clone()).or_default();
         change(activity);
-        if activity.open_calls == 0 && !activity.tracked {
+        if activity.open_calls == 0 && activity.idle_timeout == 0 {
             sessions.remove(&session);
         }
     }

@@ -3,6 +3,7 @@
 //! A call passes through `api` (who is asking), `calls` (checking and waiting) and `ledger` (one transaction),
 //! which asks `lifecycle` what happens next.
 
+mod access;
 mod api;
 mod caller;
 mod calls;
@@ -13,31 +14,35 @@ mod ledger;
 mod lifecycle;
 mod listen;
 mod notices;
+mod observe;
 mod peers;
+mod replicas;
+mod runners;
 mod timers;
 mod tools;
 
 use std::sync::Arc;
 
 pub use listen::bind_tcp;
-use sidework_serving::Setup;
+use sidework_proto::id;
+use sidework_serving::{Cluster, Peer, Setup};
 use sidework_settings::Settings;
-use sidework_store::{Location, Store};
+use sidework_store::Store;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::Notify,
 };
 
-use crate::{
-    hub::Hub,
-    peers::{Runner, Subagents},
-};
+use crate::{access::Tokens, hub::Hub, peers::Subagents, replicas::Replica, runners::Runners};
 
 struct Coordinator {
     settings: Settings,
     store: Store,
     hub: Hub,
-    runner: Runner,
+    tokens: Tokens,
+    replica: Replica,
+    cluster: Cluster,
+    runners: Runners,
     subagents: Subagents,
     /// A shutdown has been carried out.
     finished: Notify,
@@ -49,17 +54,21 @@ pub async fn run(setup: Setup, tcp: Option<std::net::TcpListener>) -> anyhow::Re
     let _lock = setup.state.lock("coordinator")?;
     sidework_serving::raise_file_limit()?;
     tools::check_disabled(&setup.settings)?;
-    let location = Location::choose(&setup.settings.store.url, setup.state.path(), "coordinator");
+    let (settings, cluster) = (setup.settings.clone(), Cluster::new(&setup, Peer::Coordinator)?);
+    let store = Store::open(setup.store("coordinator"), ledger::schema::MIGRATIONS).await?;
     let coordinator = Arc::new(Coordinator {
-        settings: setup.settings.clone(),
-        store: Store::open(location, ledger::schema::MIGRATIONS).await?,
-        hub: Hub::new(),
-        runner: Runner::new(&setup.state),
-        subagents: Subagents::new(&setup.state),
+        hub: Hub::new(store.is_shared().then(|| settings.cluster.ping.millis())),
+        tokens: Tokens::new(&setup.state.lasting("token", || id::unique() + &id::unique())?),
+        replica: Replica::new(setup.state.lasting("coordinator-id", || id::draw("coordinator"))?),
+        runners: Runners::default(),
+        subagents: Subagents::new(cluster.dial(Peer::Subagent, &settings.cluster.subagents)?),
         finished: Notify::new(),
+        settings,
+        store,
+        cluster,
     });
-    coordinator.transact(|ledger| ledger.recover()).await?;
-    tokio::spawn(peers::supervise(coordinator.clone()));
+    replicas::start(&coordinator).await?;
+    tokio::spawn(runners::follow_roster(coordinator.clone()));
     tokio::spawn(timers::run(coordinator.clone()));
     let signalled = async {
         shutdown_signal.recv().await;

@@ -12,6 +12,7 @@ use sidework_proto::{
 
 use crate::{
     Coordinator,
+    caller::Caller,
     kinds::{self, Executor},
     ledger::{Ledger, task_row, task_row::TaskRow},
     lifecycle::Phase,
@@ -23,7 +24,7 @@ const RETRY: Millis = 10_000;
 
 pub async fn run(coordinator: Arc<Coordinator>) {
     // A command that ended while the server was down must not be timed out for that.
-    let _ = tokio::time::timeout(Duration::from_secs(3), coordinator.runner.caught_up.notified()).await;
+    let _ = tokio::time::timeout(Duration::from_secs(3), coordinator.runners.caught_up.notified()).await;
     loop {
         coordinator.hub.alarm.ring().await;
         match fire(&coordinator).await {
@@ -59,7 +60,18 @@ async fn fire(coordinator: &Arc<Coordinator>) -> Result<Option<Millis>> {
             }
         }
     }
+    for id in coordinator.transact(|ledger| ledger.due("runners")).await? {
+        tick_runner(coordinator, id).await?;
+    }
     coordinator.transact(|ledger| ledger.expire_replies().and_then(|()| ledger.next_wake())).await
+}
+
+pub async fn tick_runner(coordinator: &Arc<Coordinator>, id: String) -> Result<()> {
+    let doomed = coordinator.transact(move |ledger| ledger.tick_runner(&id, RETRY)).await?;
+    join_all(doomed.into_iter().map(|row| coordinator.transact(move |ledger| ledger.give_up(row.id()))))
+        .await
+        .into_iter()
+        .collect()
 }
 
 /// Returns the row if something must now be done for it in another service.
@@ -78,8 +90,11 @@ fn tick_task(ledger: &mut Ledger, task_id: String) -> Result<Option<TaskRow>> {
 }
 
 async fn do_chore(coordinator: Arc<Coordinator>, row: TaskRow) {
-    let done =
-        if row.life.is_running() { prune_worktree(&coordinator, &row).await } else { delete(&coordinator, &row).await };
+    let done = if row.life.is_running() {
+        prune_worktree(&coordinator, &row).await
+    } else {
+        delete(&coordinator, &row, None).await
+    };
     if let Err(error) = done {
         tracing::warn!(task_id = row.id(), %error, "will try again to clean up");
     }
@@ -88,7 +103,11 @@ async fn do_chore(coordinator: Arc<Coordinator>, row: TaskRow) {
 async fn prune_worktree(coordinator: &Arc<Coordinator>, turn: &TaskRow) -> Result<()> {
     let (task_id, worktree) = (turn.id().to_owned(), turn.facts.worktree.clone().unwrap_or_default());
     let (session, root) = (turn.session.clone(), worktree.root.clone());
-    let active = coordinator.transact(move |ledger| ledger.active_for(&session, "")).await?;
+    let read = coordinator.transact(move |ledger| {
+        let runner = ledger.session_or_default(&session)?.session.runner_id;
+        Ok((ledger.active_for(&session, "")?, ledger.runner_is_gone(&runner)?, runner))
+    });
+    let (active, gone, runner) = read.await?;
     // Work that was passed on, or that outlived an interrupt, may still be running there.
     let folder = |row: &TaskRow| {
         row.task.process().map(|process| process.cwd.clone()).or(row
@@ -100,25 +119,41 @@ async fn prune_worktree(coordinator: &Arc<Coordinator>, turn: &TaskRow) -> Resul
     let in_use =
         active.iter().filter(|row| row.id() != task_id).filter_map(folder).any(|folder| folder.starts_with(&root));
     let request = PruneWorktreeRequest { worktree: Some(worktree) };
-    let removed = !in_use && ask_runner!(coordinator, workspace.prune_worktree(request), LONG_WORK)?.removed;
+    let removed =
+        !in_use && !gone && ask_runner!(coordinator, &runner, workspace.prune_worktree(request), LONG_WORK)?.removed;
     coordinator.transact(move |ledger| ledger.worktree_settled(&task_id, removed)).await
 }
 
 /// Removes an ended task: first what other services keep for it, so that nothing is left without a record.
-pub async fn delete(coordinator: &Arc<Coordinator>, row: &TaskRow) -> Result<()> {
+pub async fn delete(coordinator: &Arc<Coordinator>, row: &TaskRow, caller: Option<&Caller>) -> Result<()> {
     let one_shot = row.task.agent().is_some_and(|turn| turn.one_shot);
     if row.executor() == Executor::Runner {
-        ask_runner!(coordinator, commands.delete(DeleteRequest { task_id: row.id().into() }), PATIENCE)?;
+        let runner = row.runner.clone();
+        if !coordinator.transact(move |ledger| ledger.runner_is_gone(&runner)).await? {
+            ask_runner!(
+                coordinator,
+                &row.runner,
+                commands.delete(DeleteRequest { task_id: row.id().into() }),
+                PATIENCE
+            )?;
+        }
     } else if one_shot || row.task.kind == kinds::WORKFLOW {
         ask_subagents!(coordinator, forget(ForgetRequest { id: row.actor().into() }))?;
     }
     let row = row.clone();
     let remove = move |ledger: &mut Ledger| {
+        ledger.find_session(&row.session)?;
+        if ledger.who.is_some() {
+            ledger.audit(&row.session, "delete", row.id(), "")?;
+        }
         if let Some(agent) = ledger.find_agent(row.actor())?.filter(|_| one_shot) {
             ledger.delete_agent(&agent)?;
         }
         ledger.acknowledge_through(&row.session, row.id(), i64::MAX)?;
         ledger.delete_task(&row, task_row::not_found(row.id()))
     };
-    coordinator.transact(remove).await
+    match caller {
+        Some(caller) => caller.transact(move |ledger, _| remove(ledger)).await,
+        None => coordinator.transact(remove).await,
+    }
 }

@@ -11,7 +11,10 @@ use std::{
 };
 
 use nix::errno::Errno;
-use sidework_proto::{Reason, Result, keeper::Spawn};
+use sidework_proto::{
+    Reason, Result,
+    keeper::{Spawn, User},
+};
 
 /// What the child gets as descriptors 0, 1 and 2. `None` leaves the keeper's `/dev/null`.
 pub type ChildEnds = [Option<OwnedFd>; 3];
@@ -20,6 +23,7 @@ pub type ChildEnds = [Option<OwnedFd>; 3];
 enum Step {
     Cgroup,
     Streams,
+    User,
     Folder,
     Exec,
 }
@@ -28,6 +32,7 @@ struct Plan<'a> {
     ends: &'a ChildEnds,
     terminal: bool,
     umask: Option<u32>,
+    user: Option<User>,
     cgroups: Vec<File>,
     cwd: CString,
     candidates: Vec<CString>,
@@ -47,6 +52,7 @@ pub fn spawn(order: &Spawn, ends: &ChildEnds) -> Result<i32> {
         ends,
         terminal: order.terminal.is_some(),
         umask: order.umask,
+        user: order.user,
         cgroups: cgroups.map_err(|error| explain(order, Step::Cgroup, &error))?,
         cwd: c_strings([order.cwd.as_bytes()].into_iter())?.remove(0),
         candidates: c_strings(candidates(order).iter().map(Vec::as_slice))?,
@@ -87,6 +93,7 @@ fn explain(order: &Spawn, step: Step, error: &io::Error) -> sidework_proto::Erro
     match step {
         Step::Cgroup => Reason::LimitUnenforceable.error(format_args!("cannot enter the task's cgroup: {error}")),
         Step::Streams => sidework_taskdir::refusal("connect the command's streams", error),
+        Step::User => Reason::SpawnFailed.error(format_args!("cannot become runner.user: {error}")),
         Step::Folder => Reason::BadDirectory.error(format_args!(
             "cannot work in {:?}: {error}; give a folder that exists on the runner",
             shown(&order.cwd)
@@ -118,6 +125,15 @@ fn become_command(plan: &Plan) -> Result<(), (Step, Errno)> {
         }
         if plan.terminal {
             check(Step::Streams, libc::ioctl(0, libc::TIOCSCTTY, 0) as isize)?;
+        }
+        if let Some(User { uid, gid }) = plan.user {
+            // A program that opens /dev/stdout needs to own what is behind it.
+            for end in plan.ends.iter().flatten() {
+                check(Step::User, libc::fchown(end.as_raw_fd(), uid, gid) as isize)?;
+            }
+            // The raw calls, since libc's would try to change the keeper's threads too.
+            check(Step::User, libc::syscall(libc::SYS_setresgid, gid, gid, gid) as isize)?;
+            check(Step::User, libc::syscall(libc::SYS_setresuid, uid, uid, uid) as isize)?;
         }
         check(Step::Folder, libc::chdir(plan.cwd.as_ptr()) as isize)?;
         if let Some(mask) = plan.umask {

@@ -19,6 +19,8 @@ use crate::{spawn::ChildEnds, sys};
 
 /// A new pipe's size. One that fills it at a stroke is busy.
 const PIPE_BYTES: usize = 64 << 10;
+/// A terminal that is editing a line drops the rest of it in silence.
+const LONGEST_LINE: usize = 4095;
 const CTRL_D: u8 = 4;
 
 #[derive(Default)]
@@ -141,6 +143,15 @@ impl Streams {
     /// Writes what fits. Once the waiting input is done with, gives 0 or the errno that refused it.
     pub fn feed(&mut self) -> Option<i32> {
         let pending = self.pending.as_mut()?;
+        let edits_lines = |input: &OwnedFd| {
+            termios::tcgetattr(input).is_ok_and(|modes| modes.local_flags.contains(termios::LocalFlags::ICANON))
+        };
+        let mut lines = pending.data.split(|byte| matches!(*byte, b'\n' | b'\r' | CTRL_D));
+        if self.terminal && lines.any(|line| line.len() > LONGEST_LINE) && self.input.as_ref().is_some_and(edits_lines)
+        {
+            self.pending = None;
+            return Some(Errno::EMSGSIZE as i32);
+        }
         while !pending.data.is_empty() {
             let open = self.input.as_ref().filter(|_| !self.terminal || self.outputs[0].is_some());
             match open.map_or(Err(Errno::EPIPE), |input| write(input, &pending.data)) {

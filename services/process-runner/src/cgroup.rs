@@ -35,6 +35,10 @@ pub fn remove(cgroups: &[Cgroup]) {
 
 fn limit(root: &str, task_id: &str, controller: &str, amount: i64, made: &mut Vec<Cgroup>) -> io::Result<()> {
     let (parent, unified) = if root.is_empty() { own_cgroup(controller)? } else { (root.into(), true) };
+    // Only the root, which has no type, may both hold processes and limit its children.
+    if unified && root.is_empty() && parent.join("cgroup.type").exists() {
+        return Err(io::Error::other("its own v2 cgroup holds processes"));
+    }
     if unified {
         set(&parent, "cgroup.subtree_control", &format!("+{controller}"))?;
     }

@@ -1,6 +1,14 @@
 //! The commands that this runner is following, and what it tells the coordinator about them.
 
-use std::{collections::HashMap, io, path::PathBuf, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 use sidework_output::Part;
@@ -13,26 +21,36 @@ use sidework_proto::{
 use sidework_taskdir::{Reader, read_record};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::{budget::Budget, driver::Driver, keepers::Keepers, launch::Launcher};
+use crate::{
+    budget::Budget,
+    coordinators::{Coordinators, StreamId},
+    driver::Driver,
+    keepers::Keepers,
+    launch::Launcher,
+};
 
 /// The most input that a keeper is asked to hold.
 const INPUT_CHUNK: usize = 64 << 10;
+const REMEMBERED_DELETIONS: usize = 1024;
 
 pub struct Commands {
     pub tasks: PathBuf,
     pub hello: Hello,
-    pub capacity: usize,
+
     pub launcher: Launcher,
     pub keepers: Keepers,
     pub budget: Budget,
     pub live: Mutex<HashMap<String, Arc<Command>>>,
-    /// Reports made while nobody listens are not needed: a coordinator asks for everything when it connects.
-    pub coordinator: Mutex<Option<mpsc::UnboundedSender<Event>>>,
+    pub coordinators: Coordinators,
+    /// The tasks last deleted, whose start another coordinator may still have on its way.
+    pub deleted: Mutex<VecDeque<String>>,
 }
 
 /// A command with a driver, from before its spawn until its last leftover has gone.
 pub struct Command {
     pub state: watch::Sender<State>,
+    /// The stream that last asked about it.
+    pub asker: AtomicU64,
     wishes: mpsc::UnboundedSender<Box<Wish>>,
     /// Held for a whole `WriteInput`, so that two are not mixed. It keeps the answer to the chunk under way,
     /// which the next writer waits for if this one gives up: that is what bounds the keeper's buffer.
@@ -70,7 +88,12 @@ impl Command {
             self.send(Wish::Input(chunk, done));
             let errno = under_way.insert(result).await;
             *under_way = None;
-            if errno != Ok(0) {
+            if errno == Ok(nix::libc::EMSGSIZE) {
+                fail!(
+                    TooLarge,
+                    "a terminal takes lines of up to 4095 bytes; send shorter ones, or use open_stdin instead"
+                );
+            } else if errno != Ok(0) {
                 fail!(InputClosed, "the command's input is closed, or it ended before taking all of this");
             }
         }
@@ -80,24 +103,32 @@ impl Command {
 
 impl Commands {
     /// Brings one command to the state that the coordinator wants, and reports where it stands.
-    pub fn supervise(self: &Arc<Self>, request: SuperviseRequest) {
+    pub fn supervise(self: &Arc<Self>, asker: StreamId, mut request: SuperviseRequest) {
         let known = self.live.lock().get(&request.task_id).cloned();
         if let Some(command) = known {
+            command.asker.store(asker, Ordering::Relaxed);
             command.send(Wish::Stop(request.stop()));
             let record = command.state.borrow().record.clone();
-            return record.into_iter().for_each(|record| self.report(record));
+            return record.into_iter().for_each(|record| self.report(asker, record));
         }
+        request.launch.take_if(|_| self.deleted.lock().contains(&request.task_id));
         let stored = read_record(&self.tasks.join(&request.task_id));
         if let Ok(record) = &stored
             && record.ending.is_some()
         {
             // At once, so that an exit from while the coordinator was away comes before its overdue timers.
-            self.report(record.clone());
+            self.report(asker, record.clone());
             if record.finished {
                 return;
             }
         }
-        self.follow(request, stored);
+        self.follow(request, stored).asker.store(asker, Ordering::Relaxed);
+    }
+
+    pub fn note_deleted(&self, task_id: &str) {
+        let mut deleted = self.deleted.lock();
+        deleted.truncate(REMEMBERED_DELETIONS - 1);
+        deleted.push_front(task_id.into());
     }
 
     /// The command, taken over if need be. `None` once it has finished.
@@ -113,13 +144,18 @@ impl Commands {
 
     fn follow(self: &Arc<Self>, request: SuperviseRequest, stored: io::Result<Record>) -> Arc<Command> {
         let (wishes, queue) = mpsc::unbounded_channel();
-        let command = Arc::new(Command { state: Default::default(), wishes, writing: Default::default() });
+        let command = Arc::new(Command {
+            state: Default::default(),
+            asker: Default::default(),
+            wishes,
+            writing: Default::default(),
+        });
         self.live.lock().insert(request.task_id.clone(), command.clone());
         tokio::spawn(Driver::new(self.clone(), command.clone(), queue, request).run(Box::new(stored)));
         command
     }
 
-    pub fn report(&self, record: Record) {
+    pub fn report(&self, asker: StreamId, record: Record) {
         let output = record.ending.is_some().then(|| {
             if record.finished && record.stored_bytes == 0 && record.ring.is_none() {
                 return Output::default();
@@ -127,8 +163,6 @@ impl Commands {
             let view = Reader::open(&self.tasks.join(&record.task_id)).and_then(|mut log| log.view(Part::BothEnds, 0));
             view.unwrap_or_else(|error| Output { notice: error.message, ..Output::default() })
         });
-        if let Some(coordinator) = &*self.coordinator.lock() {
-            let _ = coordinator.send(Event::Report(Report { record: Some(record), output }));
-        }
+        self.coordinators.send(asker, Event::Report(Report { record: Some(record), output }));
     }
 }

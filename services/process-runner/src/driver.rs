@@ -14,7 +14,10 @@ use sidework_proto::{
     runner::{Launch, SuperviseRequest},
     v1::StopRequest,
 };
-use sidework_serving::{Backoff, crash_point};
+use sidework_serving::{
+    Backoff, crash_point,
+    traces::{Place, Span},
+};
 use sidework_taskdir::{KEEPERS, LOG, VERSION, Writer, read_record, refusal, rewrite_record};
 use tokio::sync::{mpsc, oneshot};
 
@@ -34,6 +37,7 @@ pub struct Driver {
     boot_id: String,
     stop: StopRequest,
     spawn_attempts: u8,
+    trace_id: String,
 }
 
 impl Driver {
@@ -53,11 +57,12 @@ impl Driver {
             boot_id: request.boot_id,
             stop,
             spawn_attempts: 0,
+            trace_id: request.trace_id,
         }
     }
 
     pub async fn run(mut self, mut stored: Box<io::Result<Record>>) {
-        let mut backoff = Backoff::default();
+        let (mut backoff, began) = (Backoff::default(), std::time::SystemTime::now());
         let record = loop {
             // Boxed, so that a command that only waits does not carry the room that these steps need.
             match Box::pin(self.reach(*stored)).await {
@@ -76,6 +81,13 @@ impl Driver {
         };
         self.commands.live.lock().remove(&self.task_id);
         self.commands.budget.finished(self.command.state.borrow().stored, record.stored_bytes);
+        Place::under_task(&self.trace_id, &self.task_id).record(|| Span {
+            name: "run command".into(),
+            task_id: None,
+            began,
+            attributes: vec![("sidework.runner_id", self.commands.hello.runner_id.clone())],
+            failed: !matches!(record.ending, Some(Ending::Exit(_))),
+        });
         crash_point("runner-before-exit-report");
         self.publish(*record);
     }
@@ -106,7 +118,7 @@ impl Driver {
     }
 
     async fn spawn(&mut self, launch: &Launch) -> Result<Step> {
-        let (commands, capacity) = (&self.commands, self.commands.capacity);
+        let (commands, capacity) = (&self.commands, self.commands.hello.capacity as usize);
         if commands.live.lock().len() > capacity {
             fail!(
                 RunnerExhausted,
@@ -146,7 +158,7 @@ impl Driver {
         // The keeper may have finished and left since the record was read.
         let mut record = read_record(&self.folder()).unwrap_or(record);
         if !record.finished {
-            let mut cause = "its runner's machine or container was restarted";
+            let mut cause = "its runner's machine or container was restarted, or its state was restored from a backup";
             if same_boot {
                 cause = "its keeper was killed, so its outcome is unknown; those of its processes that could be found were ended";
                 sweep(&record, &self.folder().join(LOG)).await;
@@ -235,7 +247,7 @@ impl Driver {
 
     fn publish(&self, record: Record) {
         self.command.state.send_modify(|state| state.record = Some(record.clone()));
-        self.commands.report(record);
+        self.commands.report(self.command.asker.load(std::sync::atomic::Ordering::Relaxed), record);
     }
 }
 

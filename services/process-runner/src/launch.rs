@@ -10,7 +10,7 @@ use sidework_proto::{
 };
 use sidework_settings::Settings;
 
-use crate::cgroup;
+use crate::{cgroup, user::WorkUser};
 
 /// Linux refuses any one argument of 128 KiB or more.
 const LONGEST_ARGUMENT: usize = 120 << 10;
@@ -39,10 +39,11 @@ pub struct Launcher {
     log_cap: u64,
     report_step: u64,
     cgroup_root: String,
+    user: WorkUser,
 }
 
 impl Launcher {
-    pub fn new(settings: &Settings, boot_id: &str) -> Launcher {
+    pub fn new(settings: &Settings, boot_id: &str, user: WorkUser) -> Launcher {
         let shells = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"];
         let mut launcher = Launcher {
             shell: shells.into_iter().find(|shell| Path::new(shell).exists()).unwrap_or("/bin/sh"),
@@ -52,6 +53,7 @@ impl Launcher {
             log_cap: settings.output.task_cap(),
             report_step: (settings.output.max_total.0 / 64).min(16 << 20),
             cgroup_root: settings.runner.cgroup.clone(),
+            user,
         };
         launcher.own_env = std::env::vars_os()
             .filter(|(name, value)| launcher.inherits(&name.to_string_lossy(), &value.to_string_lossy()))
@@ -68,6 +70,7 @@ impl Launcher {
     pub fn plan(&self, task_id: &str, launch: &Launch) -> Result<Spawn> {
         let fallback = Default::default();
         let spec = launch.spec.as_ref().unwrap_or(&fallback);
+        let user_env = self.user.env();
         let mut env: BTreeMap<&[u8], &[u8]> = BTreeMap::from([(&b"GIT_TERMINAL_PROMPT"[..], &b"0"[..])]);
         if launch.base_env.is_empty() {
             env.extend(self.own_env.iter().map(|(name, value)| (&name[..], &value[..])));
@@ -75,7 +78,10 @@ impl Launcher {
         let inherited = launch.base_env.iter().map(as_strs).filter(|(name, value)| self.inherits(name, value));
         let term = if spec.terminal.is_some() { "xterm-256color" } else { "dumb" };
         let fixed = UNATTENDED.into_iter().chain([("TERM", term), ("SHELL", self.shell), ("PWD", &spec.cwd)]);
-        let layers = inherited.chain(fixed).chain(spec.env.iter().map(as_strs));
+        let layers = inherited
+            .chain(user_env.iter().map(|(name, value)| (*name, value.as_str())))
+            .chain(fixed)
+            .chain(spec.env.iter().map(as_strs));
         env.extend(layers.map(|(name, value)| (name.as_bytes(), value.as_bytes())));
 
         let argv = if spec.argv.is_empty() { shell_arguments(self.shell, &spec.command) } else { spec.argv.clone() };
@@ -93,6 +99,7 @@ impl Launcher {
             report_step: self.report_step,
             cgroups: cgroup::create(&self.cgroup_root, task_id, &spec.limits.unwrap_or_default())?,
             lazy_report: launch.lazy_report,
+            user: self.user.id,
             umask: spec.umask.map(|mask| mask as u32 & 0o777),
         })
     }

@@ -46,6 +46,7 @@ pub struct McpServers {
     own_folder: PathBuf,
     servers: BTreeMap<String, McpServer>,
     withheld: Vec<String>,
+    user: crate::user::WorkUser,
     /// By workspace and name, each with whether it has been used lately.
     running: parking_lot::Mutex<HashMap<(String, String), (Slot, bool)>>,
 }
@@ -69,11 +70,12 @@ impl Drop for Process {
 }
 
 impl McpServers {
-    pub fn new(own_folder: PathBuf, settings: &Settings) -> McpServers {
+    pub fn new(own_folder: PathBuf, settings: &Settings, user: crate::user::WorkUser) -> McpServers {
         McpServers {
             own_folder,
             servers: settings.mcp_servers.clone(),
             withheld: settings.key_variables(),
+            user,
             running: Default::default(),
         }
     }
@@ -118,15 +120,11 @@ impl McpServers {
     async fn start(&self, workspace: &str, name: &str) -> Result<Connection> {
         let server = &self.servers[name];
         let (program, arguments) = server.command.split_first().context("its command is empty")?;
-        let inherited =
-            sidework_proto::env::inheritable().into_iter().filter(|(name, _)| !self.withheld.contains(name));
-        let mut command = tokio::process::Command::new(program);
-        command
-            .args(arguments)
-            .env_clear()
-            .envs(inherited)
-            .envs(&server.env)
-            .current_dir(self.own_folder.join(workspace));
+        let mut command = self.user.command(program);
+        for name in &self.withheld {
+            command.env_remove(name);
+        }
+        command.args(arguments).envs(&server.env).current_dir(self.own_folder.join(workspace));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
         // SAFETY: prctl is a bare system call, which is allowed between fork and exec.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };

@@ -19,6 +19,7 @@ use sidework_taskdir::Reader;
 use tokio::net::TcpStream;
 
 use crate::commands::{Command, Commands, Wish};
+use sidework_serving::blocking;
 
 /// How much of the end of a log is replayed to find the screen.
 const SCREEN_REPLAY: u64 = 4 << 20;
@@ -76,7 +77,10 @@ impl Commands {
         let mut chunks = std::pin::pin!(self.read(read));
         while let Some(read) = chunks.try_next().await? {
             let chunk = Chunk { start: read.next_offset - read.data.len() as u64, data: read.data.into() };
-            if let Some(found) = scanner.feed(&chunk) {
+            // A pattern can take seconds over one chunk.
+            let found;
+            (found, scanner) = blocking(move || Ok((scanner.feed(&chunk), scanner))).await?;
+            if let Some(found) = found {
                 return Ok(AwaitResponse { matched: true, line: found.line, next_offset: found.next_offset });
             }
         }
@@ -114,10 +118,15 @@ pub fn render(mut log: Reader) -> Result<Screen> {
     };
     let side = |cells: u32| NonZeroU16::new(cells as u16).unwrap_or(NonZeroU16::MIN);
     let mut terminal = vt100::Parser::new(side(size.rows), side(size.columns), 0);
-    let mut offset = extent.total.saturating_sub(SCREEN_REPLAY);
+    let (mut offset, began) = (extent.total.saturating_sub(SCREEN_REPLAY), std::time::Instant::now());
     while offset < extent.total {
         let chunk = log.read(offset, SCREEN_REPLAY)?;
-        terminal.process(&chunk.data);
+        for piece in chunk.data.chunks(256) {
+            if began.elapsed() > Duration::from_secs(5) {
+                fail!(TooLarge, "the screen takes more than 5 s to draw; read the output instead");
+            }
+            terminal.process(piece);
+        }
         offset = chunk.end().max(offset + 1);
     }
     let screen = terminal.screen();

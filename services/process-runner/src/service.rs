@@ -5,11 +5,11 @@ use std::sync::Arc;
 use futures::StreamExt;
 use sidework_output::Part;
 use sidework_proto::{
-    Reason, fail,
+    fail,
     keeper::order::Order,
     runner::{control_request::Action, runner_service_server::RunnerService, supervise_response::Event, *},
 };
-use sidework_serving::{Reply, Streamed, reply, reply_stream};
+use sidework_serving::{Reply, Streamed, blocking, reply, reply_stream};
 use sidework_taskdir::read_record;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -20,13 +20,6 @@ use crate::{
     reading::render,
 };
 
-/// Runs file work that may take a while off the thread that serves every command.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> sidework_proto::Result<T> + Send + 'static,
-) -> sidework_proto::Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Reason::Internal.error(error))?
-}
-
 #[tonic::async_trait]
 impl RunnerService for Commands {
     type SuperviseStream = Streamed<SuperviseResponse>;
@@ -35,17 +28,17 @@ impl RunnerService for Commands {
     async fn supervise(self: Arc<Self>, request: Request<Streaming<SuperviseRequest>>) -> Reply<Self::SuperviseStream> {
         let (events, queue) = mpsc::unbounded_channel();
         let _ = events.send(Event::Hello(self.hello.clone()));
-        let reports = events.downgrade();
-        *self.coordinator.lock() = Some(events);
+        let stream = self.coordinators.add(events);
         let mut requests = request.into_inner();
         tokio::spawn(async move {
             while let Ok(Some(request)) = requests.message().await {
                 if sidework_proto::id::check("task_id", &request.task_id).is_ok() {
-                    Commands::supervise(&self, request);
-                } else if let Some(reports) = reports.upgrade() {
-                    let _ = reports.send(Event::CaughtUp(true));
+                    Commands::supervise(&self, stream, request);
+                } else {
+                    self.coordinators.send(stream, Event::CaughtUp(true));
                 }
             }
+            self.coordinators.remove(stream);
         });
         reply_stream(UnboundedReceiverStream::new(queue).map(|event| Ok(SuperviseResponse { event: Some(event) })))
     }
@@ -108,6 +101,7 @@ impl RunnerService for Commands {
         if self.live.lock().contains_key(&task_id) {
             fail!(WrongState, "the command still has processes; stop it first");
         }
+        self.note_deleted(&task_id);
         let remove = move || {
             let folder = self.tasks.join(task_id);
             self.budget.removed(read_record(&folder).map_or(0, |record| record.stored_bytes));

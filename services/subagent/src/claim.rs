@@ -1,11 +1,16 @@
 //! The worker's side of the protocol, the same for an agent's turn and a workflow's run: claim, renew, hear a
 //! stop, settle.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use sidework_client::{Client, call};
 use sidework_proto::{CLAIM_HEADER, Reason, Result, id, time, v1::*};
+use sidework_serving::traces::{Place, Span};
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::{Service, turn, workflow};
@@ -72,12 +77,19 @@ async fn hold(service: Arc<Service>, offer: ClaimTasksResponse) {
         return;
     };
     let claim = Claim { service, task, acting, epoch, news: watch::Sender::new(0) };
+    let began = SystemTime::now();
     let stopped = tokio::select! {
         biased;
         stopped = claim.hear_stop() => stopped,
         () = claim.keep_alive(lease / 3) => false,
         stopped = claim.see_through() => stopped,
     };
+    claim.trace(
+        if claim.task.agent().is_some() { "run turn" } else { "run script" },
+        began,
+        ("sidework.epoch", &epoch),
+        false,
+    );
     // The work has been dropped by now, and with it any request to a provider.
     if stopped {
         let result = if claim.task.agent().is_some() {
@@ -95,6 +107,13 @@ async fn hold(service: Arc<Service>, offer: ClaimTasksResponse) {
 }
 
 impl Claim {
+    /// Adds a span, which ends now, under the task's.
+    pub fn trace(&self, name: &str, began: SystemTime, (key, value): (&'static str, &impl ToString), failed: bool) {
+        let span =
+            || Span { name: name.into(), task_id: None, began, attributes: vec![(key, value.to_string())], failed };
+        Place::under_task(&self.task.trace_id, &self.task.task_id).record(span);
+    }
+
     /// True for a stop, and false once the claim is over.
     async fn hear_stop(&self) -> bool {
         let request = WatchClaimRequest { task_id: self.task.task_id.clone(), epoch: self.epoch, ..Default::default() };
@@ -122,11 +141,12 @@ impl Claim {
     /// Says whether it ended because the task is being stopped.
     async fn see_through(&self) -> bool {
         loop {
-            let attempt = if self.task.agent().is_some() {
-                Box::pin(turn::run(self)).await
-            } else {
-                Box::pin(workflow::run(self)).await
-            };
+            let attempt =
+                if self.task.agent().is_some() { turn::run(self).boxed() } else { workflow::run(self).boxed() };
+            // Left to its lease, a task that panics would be offered and panic for ever.
+            let panicked =
+                |_| Err(Reason::Internal.error("its worker failed unexpectedly; the server's log has the cause"));
+            let attempt = std::panic::AssertUnwindSafe(attempt).catch_unwind().await.unwrap_or_else(panicked);
             let Err(error) = attempt else { return false };
             match error.reason {
                 Reason::ClaimLost => return false,

@@ -22,12 +22,14 @@ use std::{sync::Arc, time::Duration};
 use sidework_client::Client;
 use sidework_proto::{
     subagent::subagent_service_server::{SERVICE_NAME, SubagentServiceServer},
-    transport::{MAX_MESSAGE, unix_channel},
+    transport::MAX_MESSAGE,
 };
-use sidework_serving::Setup;
+use sidework_serving::{Cluster, Internal, Peer, Setup};
 use sidework_settings::Source;
-use sidework_store::Location;
+
 use tonic::service::Routes;
+
+pub use workflow::{INTERPRETER_NAME, run_interpreter};
 
 use crate::{providers::Http, records::Records};
 
@@ -46,15 +48,21 @@ pub async fn run(setup: Setup) -> anyhow::Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
     let _lock = setup.state.lock("subagent")?;
     sidework_serving::raise_file_limit()?;
+    let (cluster, coordinators) = (Cluster::new(&setup, Peer::Subagent)?, &setup.settings.cluster.coordinators);
+    let tcp = (!coordinators.is_empty())
+        .then(|| cluster.listen("subagents.listen", &setup.settings.subagents.listen))
+        .transpose()?;
     let service = Arc::new(Service {
         settings: setup.source.clone(),
-        records: Records::open(Location::choose(&setup.settings.store.url, setup.state.path(), "subagent")).await?,
-        coordinator: Client::new(unix_channel(setup.state.socket_of("coordinator"))).with_patience(Duration::MAX),
+        records: Records::open(setup.store("subagent")).await?,
+        coordinator: Client::new(cluster.dial(Peer::Coordinator, coordinators)?).with_patience(Duration::MAX),
         http: Http::default(),
         gate: Default::default(),
     });
     let worker_id = setup.state.lasting("subagent-id", || sidework_proto::id::draw("worker"))?;
-    tokio::spawn(claim::work(service.clone(), worker_id));
+    let work = claim::work(service.clone(), worker_id);
     let routes = Routes::new(SubagentServiceServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE));
-    sidework_serving::serve_internal(setup, "subagent", routes, &[SERVICE_NAME]).await
+    Internal { routes, services: &[SERVICE_NAME], tcp, serving: tokio::sync::watch::channel(true).1 }
+        .serve(setup, "subagent", work)
+        .await
 }

@@ -6,7 +6,7 @@ use futures::Stream;
 use serde::{Serialize, de::DeserializeOwned};
 use sidework_proto::{Reason, Result};
 use sidework_serving::topics::Topics;
-use sidework_store::{Location, Store, Tx, args};
+use sidework_store::{Hint, Location, Store, Tx, args};
 
 /// A released migration is never edited; a change is a new one at the end.
 const MIGRATIONS: &[&str] = &["
@@ -46,17 +46,30 @@ fn put(tx: &mut Tx, id: &str, body: &str) -> Result<()> {
     .map(drop)
 }
 
-/// Fails if a position is taken, which is how a worker that has lost its claim is kept from writing.
+/// Of two workers that both believe a task theirs, only one can write each step. The other begins again from what
+/// is stored, and learns then if its claim is over.
 fn insert(tx: &mut Tx, id: &str, after: i64, bodies: &[String]) -> Result<()> {
+    let sql = "INSERT INTO entries (id, position, body) SELECT id, $2, $3 FROM documents WHERE id = $1 ON CONFLICT DO NOTHING";
     for (position, body) in (after + 1..).zip(bodies) {
-        tx.execute("INSERT INTO entries (id, position, body) VALUES ($1, $2, $3)", args![id, position, body])?;
+        if tx.execute(sql, args![id, position, body])? == 0 {
+            sidework_proto::fail!(StoreUnavailable, "another worker has written to {id}");
+        }
     }
     Ok(())
 }
 
 impl Records {
     pub async fn open(location: Location) -> Result<Records> {
-        Ok(Records { store: Store::open(location, MIGRATIONS).await?, live: Arc::default() })
+        let records = Records { store: Store::open(location, MIGRATIONS).await?, live: Arc::default() };
+        if let (Some(mut hints), live) = (records.store.hints()?, records.live.clone()) {
+            tokio::spawn(async move {
+                while let Some(hint) = hints.recv().await {
+                    let grown = if let Hint::Told(id) = hint { vec![id] } else { live.names() };
+                    grown.iter().for_each(|id| live.modify(id, |_| {}));
+                }
+            });
+        }
+        Ok(records)
     }
 
     /// Stores a document with the start of its log, in place of any earlier one.
@@ -99,6 +112,7 @@ impl Records {
         let (id, bodies, live) = (id.to_owned(), entries.iter().map(encode).collect::<Vec<_>>(), self.live.clone());
         self.store.transact(move |tx| {
             insert(tx, &id, after, &bodies)?;
+            tx.hint(|| id.clone());
             tx.after_sync(move || live.publish(&id, String::new));
             Ok(())
         })

@@ -3,19 +3,13 @@
 use std::sync::Arc;
 
 use sidework_proto::{
-    Reason, Result,
     subagent::{subagent_service_server::SubagentService, *},
     v1::{EntryKind, TranscriptEntry},
 };
-use sidework_serving::{Reply, Streamed, reply, reply_stream};
+use sidework_serving::{Reply, Streamed, blocking, reply, reply_stream};
 use tonic::Request;
 
 use crate::{Service, definitions::Library, gate, pin, records::Update, routes::Models, transcript::Entry, workflow};
-
-/// Keeps parsing, which may take a while, off the thread that serves every agent.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Reason::Internal.error(error))
-}
 
 #[tonic::async_trait]
 impl SubagentService for Service {
@@ -66,7 +60,7 @@ impl SubagentService for Service {
         self: Arc<Self>,
         request: Request<ParseWorkflowsRequest>,
     ) -> Reply<ParseWorkflowsResponse> {
-        let listing = blocking(move || workflow::listing(request.into_inner().files)).await?;
+        let listing = blocking(move || Ok(workflow::listing(request.into_inner().files))).await?;
         reply(Ok(ParseWorkflowsResponse { listing: Some(listing) }))
     }
 

@@ -161,7 +161,11 @@ impl Entry {
 }
 
 pub async fn load(records: &Records, agent_id: &str) -> Result<Vec<Entry>> {
-    records.entries(agent_id, 0, i64::MAX).await?.into_iter().map(|(_, entry)| entry).collect()
+    let entries = records.entries(agent_id, 0, i64::MAX).await?;
+    if entries.last().is_some_and(|(position, _)| *position != entries.len() as i64) {
+        sidework_proto::fail!(RecordUnreadable, "part of the transcript of {agent_id} is missing");
+    }
+    entries.into_iter().map(|(_, entry)| entry).collect()
 }
 
 pub fn usage(entries: &[Entry]) -> Usage {

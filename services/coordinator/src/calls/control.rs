@@ -1,6 +1,6 @@
 //! Looking at tasks and acting on them: get, list, watch, stop, detach, input, signal and delete.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::Stream;
 use sidework_proto::{
@@ -37,7 +37,7 @@ async fn inspect(coordinator: &Arc<Coordinator>, row: &TaskRow) -> Task {
         return task;
     }
     match (
-        ask_runner!(coordinator, commands.inspect(InspectRequest { task_id: row.id().into() }), GLANCE),
+        ask_runner!(coordinator, &row.runner, commands.inspect(InspectRequest { task_id: row.id().into() }), GLANCE),
         task.process_mut(),
     ) {
         (Ok(live), Some(process)) => {
@@ -84,14 +84,19 @@ pub fn watch_tasks(caller: Caller, request: WatchTasksRequest) -> impl Stream<It
         checks::label("kind", &request.kind)?;
         let WatchTasksRequest { all_sessions, kind, .. } = request;
         let listing = Listing { all_sessions, kind: kind.clone(), ..Listing::active(&caller.session, caller.owner()) };
-        let opening = caller.transact(move |ledger, _| Ok((ledger.changes_from_here(), ledger.list(&listing)?)));
-        let (changes, active) = opening.await?;
-        let mut changes = changes.await.map_err(|error| Reason::Internal.error(error))?;
-        for row in active.iter().rev() {
-            yield WatchTasksResponse { task: Some(caller.coordinator.present(row)) };
+        let mut changes = caller.coordinator.hub.changes.subscribe();
+        let mut gaps = caller.coordinator.hub.gaps.subscribe();
+        let active = caller.coordinator.transact(move |ledger| ledger.list(&listing)).await?;
+        let listed: HashMap<_, _> = active.iter().map(|row| (row.id().to_owned(), row.facts.version)).collect();
+        for row in active.into_iter().rev() {
+            yield WatchTasksResponse { task: Some(caller.coordinator.present(&row)) };
         }
         loop {
-            let row = changes.recv().await.map_err(|_| Reason::WatchLagged.error("this stream fell too far behind; call again"))?;
+            let change = tokio::select! { change = changes.recv() => change.ok(), _ = gaps.changed() => None };
+            let row = change.ok_or_else(|| Reason::WatchLagged.error("this stream has missed some changes; call again"))?;
+            if listed.get(row.id()).is_some_and(|version| *version >= row.facts.version) {
+                continue;
+            }
             if caller.sees(&row) && (all_sessions || row.session == caller.session) && (kind.is_empty() || row.task.kind == kind) {
                 yield WatchTasksResponse { task: Some(caller.coordinator.present(&row)) };
             }
@@ -149,7 +154,7 @@ pub async fn delete_task(caller: &Caller, request: DeleteTaskRequest) -> Result<
     if row.life.is_active() {
         fail!(WrongState, "{} is still active; stop it first", row.id());
     }
-    timers::delete(&caller.coordinator, &row).await?;
+    timers::delete(&caller.coordinator, &row, Some(caller)).await?;
     Ok(DeleteTaskResponse { task: Some(row.to_task()) })
 }
 
@@ -165,8 +170,11 @@ pub async fn command(caller: &Caller, task_id: &str) -> Result<Arc<TaskRow>> {
 
 /// Never repeated, since it may have reached the command.
 async fn control(caller: &Caller, row: &TaskRow, action: Action) -> Result<Option<Task>> {
-    let runner = &caller.coordinator.runner;
-    runner.connected().await?;
+    let runner = caller.coordinator.runners.reach(&row.runner).await?;
+    if let Action::Signal(signal) = action {
+        let (session, task_id) = (row.session.clone(), row.id().to_owned());
+        caller.transact(move |ledger, _| ledger.audit(&session, "signal", &task_id, &signal.to_string())).await?;
+    }
     let request = ControlRequest { task_id: row.id().into(), action: Some(action) };
     match tokio::time::timeout(LONGEST_CALL - PATIENCE, runner.commands.clone().control(request)).await {
         Ok(done) => done.map(|_| Some(row.to_task())).map_err(Into::into),
@@ -182,7 +190,7 @@ pub async fn write_input(caller: &Caller, request: WriteInputRequest) -> Result<
     }
     let key = Key::new(caller, &request.request_id, &request)?;
     if key.is_some() {
-        caller.coordinator.runner.connected().await?;
+        caller.coordinator.runners.reach(&row.runner).await?;
         if caller.transact(move |ledger, caller| ledger.begin_once(&caller.session, key.as_ref(), &())).await?.is_some()
         {
             return Ok(WriteInputResponse { task: Some(row.to_task()) });

@@ -1,11 +1,13 @@
 //! What each call does: check the request, make a transaction, and wait where the call promises to.
 
+pub mod admin;
 pub mod agents;
 pub mod control;
 pub mod diagnose;
 pub mod output;
 pub mod questions;
 pub mod sessions;
+pub mod site;
 pub mod start;
 pub mod started;
 pub mod wait;
@@ -16,7 +18,7 @@ pub mod workflows;
 use std::time::Duration;
 
 use prost::Message;
-use sidework_proto::v1::Task;
+use sidework_proto::{Reason, Result, v1::Task};
 
 use crate::{Coordinator, kinds::Executor, ledger::task_row::TaskRow};
 
@@ -27,7 +29,8 @@ pub const REPLY_BYTES: usize = 3 << 20;
 
 impl Coordinator {
     pub fn present(&self, row: &TaskRow) -> Task {
-        let unreachable = row.executor() == Executor::Runner && row.life.is_active() && !self.runner.is_connected();
+        let unreachable =
+            row.executor() == Executor::Runner && row.life.is_active() && self.runners.link(&row.runner).is_none();
         Task { unreachable, ..row.to_task() }
     }
 }
@@ -41,4 +44,16 @@ pub fn fitting<M: Message>(items: impl IntoIterator<Item = M>, bytes: usize) -> 
         first || used <= bytes
     };
     items.into_iter().take_while(fits).collect()
+}
+
+/// Cuts a listing that was asked for one item more than `limit`, and gives the token for the next page.
+pub fn end_page<T>(items: &mut Vec<T>, limit: i64, token_after: impl FnOnce(&T) -> String) -> String {
+    let more = items.len() as i64 > limit;
+    items.truncate(limit as usize);
+    items.last().filter(|_| more).map(token_after).unwrap_or_default()
+}
+
+/// For work that must finish even if its caller hangs up halfway.
+pub async fn see_through<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(work).await.map_err(|error| Reason::Internal.error(error))?
 }

@@ -29,7 +29,8 @@ pub async fn view(coordinator: &Arc<Coordinator>, row: &TaskRow, part: Part, max
     } else if row.executor() == Executor::Runner {
         let request =
             ViewRequest { task_id: row.id().into(), max_bytes: max as u64, both_ends: part == Part::BothEnds };
-        ask_runner!(coordinator, commands.view(request), GLANCE).map(|response| response.output.unwrap_or_default())
+        ask_runner!(coordinator, &row.runner, commands.view(request), GLANCE)
+            .map(|response| response.output.unwrap_or_default())
     } else {
         let task_id = row.id().to_owned();
         coordinator
@@ -73,7 +74,11 @@ pub async fn read_output(caller: &Caller, request: ReadOutputRequest) -> Result<
     let (coordinator, row) = (&caller.coordinator, caller.task(request.task_id).await?);
     let read = if row.executor() == Executor::Runner {
         let request = ReadRequest { task_id: row.id().into(), offset, max_bytes, follow: false };
-        match ask_runner!(coordinator, commands.read(request), PATIENCE)?.message().await.map_err(Error::from) {
+        match ask_runner!(coordinator, &row.runner, commands.read(request), PATIENCE)?
+            .message()
+            .await
+            .map_err(Error::from)
+        {
             Err(error) if error.reason == Reason::TaskNotFound && row.facts.launch.is_some() => {
                 ReadResponse { next_offset: offset, ..Default::default() }
             }
@@ -125,8 +130,19 @@ pub fn follow(
             let ended = !watch.row.life.is_running();
             if watch.row.executor() == Executor::Runner {
                 let request = ReadRequest { task_id: watch.row.id().into(), offset, max_bytes, follow: true };
-                let patience = if ended { PATIENCE } else { std::time::Duration::MAX };
-                let mut reads = ask_runner!(coordinator, commands.read(request), patience)?;
+                let mut reads = match ask_runner!(coordinator, &watch.row.runner, commands.read(request), GLANCE) {
+                    Err(error) if error.is_transient() && watch.row.status() == TaskStatus::Lost => break,
+                    // Its runner is away, and either returns or is given up.
+                    Err(error) if error.is_transient() => {
+                        watch.refresh()?;
+                        let runner = watch.row.runner.clone();
+                        if ended && coordinator.transact(move |ledger| ledger.runner_is_gone(&runner)).await? {
+                            Err(Reason::NoRunner.error("the output is on a runner that is lost"))?;
+                        }
+                        continue;
+                    }
+                    reads => reads?,
+                };
                 let failure = loop {
                     match reads.message().await.map_err(Error::from) {
                         Ok(Some(read)) => {
@@ -163,7 +179,11 @@ pub fn follow(
 
 pub async fn get_screen(caller: &Caller, request: GetScreenRequest) -> Result<GetScreenResponse> {
     let row = control::command(caller, &request.task_id).await?;
-    let rendered =
-        ask_runner!(caller.coordinator, commands.render(RenderRequest { task_id: request.task_id }), PATIENCE)?;
+    let rendered = ask_runner!(
+        caller.coordinator,
+        &row.runner,
+        commands.render(RenderRequest { task_id: request.task_id }),
+        PATIENCE
+    )?;
     Ok(GetScreenResponse { task: Some(caller.coordinator.present(&row)), screen: rendered.screen })
 }

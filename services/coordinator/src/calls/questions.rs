@@ -127,6 +127,8 @@ async fn respond(caller: &Caller, key: Option<Key>, task_id: String, answers: Op
             question.answers = answers.unwrap_or_default();
             json!({ "answers": chosen })
         };
+        let choice = answers_shown(row.task.question());
+        ledger.audit(&row.session, "answer", &task_id, &choice)?;
         ledger.append_output(&mut row, result.to_string().as_bytes())?;
         ledger.remember_reply(&caller.session, key.as_ref(), &())?;
         Ok(ledger.apply_and_save(row, Event::Reported { report: Report::Succeeded, leftovers: false })?.to_task())
@@ -161,4 +163,10 @@ fn choices(items: &[QuestionItem], answers: &[Answer]) -> Result<serde_json::Map
         }
     }
     Ok(chosen)
+}
+
+/// For the audit log: the options chosen, but no free text, which may be a secret.
+fn answers_shown(question: Option<&QuestionDetails>) -> String {
+    let labels = question.iter().flat_map(|question| &question.answers).flat_map(|answer| &answer.labels);
+    labels.map(String::as_str).collect::<Vec<_>>().join(", ")
 }

@@ -119,7 +119,9 @@ pub async fn start(caller: &Caller, mut request: StartTaskRequest, wants_pid: bo
 
 async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec, wants_pid: bool) -> Result<Started> {
     checks::process(&mut spec)?;
-    let runner = caller.coordinator.runner.connected().await?;
+    if !caller.coordinator.runners.all_connected(caller.session.tenant()) {
+        Box::pin(caller.glance("")).await?;
+    }
     let settings = &caller.coordinator.settings.tasks;
     let mut timing = start.timing(false, 0, settings.detach_after.millis());
     if !settings.auto_detach && !timing.background {
@@ -130,7 +132,7 @@ async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec,
     let mut details = ProcessDetails {
         command: prefix(line, SHOWN_COMMAND).into(),
         command_truncated: line.len() > SHOWN_COMMAND,
-        runner_id: runner.runner_id.clone(),
+
         terminal: spec.terminal.is_some(),
         accepts_input: spec.open_stdin || spec.terminal.is_some(),
         ..ProcessDetails::default()
@@ -138,7 +140,9 @@ async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec,
     let (task_id, key) = (id::draw("bash"), start.key.take());
     let id = task_id.clone();
     let admit = move |ledger: &mut Ledger, caller: &Caller| {
-        ledger.admit(caller, key.as_ref(), |_, session: &SessionRow| {
+        ledger.admit(caller, key.as_ref(), |ledger, session: &SessionRow| {
+            let runner = &ledger.place(&caller.session, session)?.hello;
+            details.runner_id = runner.runner_id.clone();
             let folder = Path::new(&runner.workspace).join(caller.folder(&session.session.workspace, &spec.cwd));
             spec.cwd = folder.components().collect::<std::path::PathBuf>().to_string_lossy().into();
             spec.env = session.env.clone().into_iter().chain(std::mem::take(&mut spec.env)).collect();

@@ -5,14 +5,14 @@ use std::time::Duration;
 use futures::{Stream, TryStreamExt};
 use sidework_output::Part;
 use sidework_proto::{
-    Result,
+    Reason, Result,
     v1::{Output, RunTaskResponse, Task},
 };
 use sidework_serving::crash_point;
 
 use super::{
     output,
-    watch::{Attendance, Watch},
+    watch::{Attendance, Debt, Watch},
 };
 use crate::{
     caller::Caller,
@@ -38,10 +38,12 @@ impl Started {
         let updates = caller.coordinator.hub.tasks.subscribe(task_id);
         let mut attendance = Attendance::begin(&caller.coordinator, &caller.session, task_id);
         let admitted = caller.transact(admit).await;
-        attendance.settled = admitted.as_ref().map_or(true, |row| row.id() != task_id || row.life.is_background());
+        if admitted.as_ref().map_or(true, |row| row.id() != task_id || row.life.is_background()) {
+            attendance.debt = Debt::Nothing;
+        }
         match admitted? {
             row if row.id() == task_id => {
-                let attendance = (!attendance.settled).then_some(attendance);
+                let attendance = (attendance.debt == Debt::Ending).then_some(attendance);
                 Ok(Started { caller: caller.clone(), watch: Watch::new(caller, updates, row), attendance })
             }
             row => Started::rejoin(caller, row.id()).await,
@@ -49,7 +51,12 @@ impl Started {
     }
 
     pub async fn rejoin(caller: &Caller, task_id: &str) -> Result<Started> {
-        let watch = Watch::open(caller, task_id).await?;
+        let watch = Watch::open(caller, task_id).await.map_err(|error| match error.reason {
+            Reason::TaskNotFound => {
+                Reason::Unavailable.error("the first try of this request has just been refused; try again")
+            }
+            _ => error,
+        })?;
         let foreground = watch.row.life.mode != Mode::Background(Why::Requested);
         let attendance = foreground.then(|| Attendance::resume(&caller.coordinator, &watch.row));
         Ok(Started { caller: caller.clone(), watch, attendance })
@@ -88,11 +95,15 @@ impl Started {
         if let Some(attendance) = &mut self.attendance {
             crash_point("coordinator-before-reply");
             let ended = !row.life.is_running();
-            if ended && (row.life.is_background() || row.life.caller_is_away()) {
+            if ended && (row.life.is_background() || row.life.caller_is_away() || attendance.resumed) {
                 let task_id = row.id().to_owned();
                 coordinator.transact(move |ledger| ledger.hand_over(&task_id)).await?;
             }
-            attendance.settled = ended || row.life.is_background();
+            if ended {
+                attendance.debt = Debt::Nothing;
+            } else if row.life.is_background() {
+                attendance.debt = Debt::Leave;
+            }
         }
         Ok((self.task(), view))
     }

@@ -12,13 +12,13 @@ use sidework_proto::{
     Result, fail,
     runner::{AwaitRequest, AwaitResponse},
     time,
-    v1::{EndedTask, WaitForRequest, WaitForResponse, WaitOutcome},
+    v1::{EndedTask, TaskStatus, WaitForRequest, WaitForResponse, WaitOutcome},
 };
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     LONGEST_CALL, REPLY_BYTES, fitting, output,
-    watch::{Attendance, Watch},
+    watch::{Attendance, Debt, Watch},
 };
 use crate::{
     caller::Caller,
@@ -92,7 +92,10 @@ pub async fn wait_for(caller: &Caller, mut request: WaitForRequest) -> Result<Wa
     let reported = with_output(caller, ended.clone()).await;
     ended.truncate(reported.len());
 
-    let taken: Vec<String> = ended.iter().filter(|row| takes(row)).map(|row| row.id().into()).collect();
+    let mut taken: Vec<_> = ended.iter().filter(|row| takes(row)).collect();
+    // Sessions are locked in one order.
+    taken.sort_by_key(|row| row.session.as_str());
+    let taken: Vec<String> = taken.iter().map(|row| row.id().into()).collect();
     if !taken.is_empty() {
         let verdict = Verdict { response: response.clone(), ended: ended.iter().map(|row| row.id().into()).collect() };
         let handed = taken.clone();
@@ -103,8 +106,9 @@ pub async fn wait_for(caller: &Caller, mut request: WaitForRequest) -> Result<Wa
         hand_over.await?;
         sidework_serving::crash_point("coordinator-after-hand-over");
     }
-    for (attendance, task_id) in attendances.iter_mut().zip(&task_ids) {
-        attendance.iter_mut().for_each(|attendance| attendance.settled |= taken.contains(task_id));
+    let taken: std::collections::HashSet<_> = taken.into_iter().collect();
+    for (attendance, _) in attendances.iter_mut().zip(&task_ids).filter(|(_, task_id)| taken.contains(*task_id)) {
+        attendance.iter_mut().for_each(|attendance| attendance.debt = Debt::Nothing);
     }
     Ok(WaitForResponse { ended: reported, ..response })
 }
@@ -153,7 +157,13 @@ async fn probe(caller: &Caller, watch: &mut Watch, request: &WaitForRequest) -> 
     if watch.row.executor() == Executor::Runner {
         watch.until(|row| row.facts.launch.is_none()).await?;
         let request = AwaitRequest { task_id, pattern: request.pattern.clone(), offset, port: request.port as u32 };
-        return ask_runner!(caller.coordinator, commands.r#await(request), Duration::MAX);
+        let runner = watch.row.runner.clone();
+        return tokio::select! {
+            found = async { ask_runner!(caller.coordinator, &runner, commands.r#await(request), Duration::MAX) } => found,
+            lost = watch.until(|row| row.status() == TaskStatus::Lost && caller.coordinator.runners.link(&runner).is_none()) => {
+                lost.map(|()| AwaitResponse::default())
+            }
+        };
     }
     if request.port != 0 {
         fail!(WrongState, "{task_id} is not a command, so it has no runner whose port could be tried");
@@ -162,9 +172,10 @@ async fn probe(caller: &Caller, watch: &mut Watch, request: &WaitForRequest) -> 
     let mut chunks =
         Box::pin(output::follow(caller.coordinator.clone(), Watch::open(caller, &task_id).await?, offset, 0));
     while let Some(read) = chunks.try_next().await? {
-        if let Some(found) =
-            scanner.feed(&Chunk { start: read.next_offset as u64 - read.data.len() as u64, data: read.data.into() })
-        {
+        let chunk = Chunk { start: read.next_offset as u64 - read.data.len() as u64, data: read.data.into() };
+        let found;
+        (found, scanner) = sidework_serving::blocking(move || Ok((scanner.feed(&chunk), scanner))).await?;
+        if let Some(found) = found {
             return Ok(AwaitResponse { matched: true, line: found.line, next_offset: found.next_offset });
         }
     }

@@ -3,14 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use sidework_proto::{Result, time::Millis};
+use sidework_proto::{Reason, Result, time::Millis};
 use sidework_serving::topics::Subscription;
 
 use crate::{
     Coordinator,
     caller::{Caller, Presence},
-    ledger::{Ledger, sessions::SessionKey, task_row::TaskRow},
-    lifecycle::Event,
+    ledger::{sessions::SessionKey, task_row::TaskRow},
     notices,
 };
 
@@ -50,7 +49,10 @@ impl Watch {
 
     fn take_update(&mut self) -> Result<()> {
         if let Some(update) = self.updates.receiver.borrow_and_update().clone() {
-            self.row = update?;
+            let row = update?;
+            if row.facts.version >= self.row.facts.version {
+                self.row = row;
+            }
         }
         Ok(())
     }
@@ -78,9 +80,9 @@ pub fn stop_patience(grace: Millis) -> Duration {
 pub async fn await_gone(coordinator: &Arc<Coordinator>, rows: &[TaskRow], grace: Millis) {
     let gone = |row: &TaskRow| {
         let (mut updates, task_id) = (coordinator.hub.tasks.subscribe(row.id()), row.id().to_owned());
-        let stored = coordinator.transact(move |ledger| ledger.task(&task_id));
+        let stored = coordinator.transact(move |ledger| ledger.peek_task(&task_id));
         async move {
-            if stored.await.is_ok_and(|row| row.life.is_active()) {
+            if stored.await.is_ok_and(|row| row.is_some_and(|row| row.life.is_active())) {
                 let active = |update: &Result<Arc<TaskRow>>| update.as_ref().is_ok_and(|row| row.life.is_active());
                 let _ = updates.receiver.wait_for(|update| update.as_ref().is_some_and(|update| !active(update))).await;
             }
@@ -95,42 +97,61 @@ pub struct Attendance {
     coordinator: Arc<Coordinator>,
     session: SessionKey,
     task_id: String,
-    /// Nothing more is owed: the ending was delivered, or the task is in the background.
-    pub settled: bool,
+    pub debt: Debt,
+    /// Another call may attend it too.
+    pub resumed: bool,
+}
+
+/// What the store must be told when the call ends.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Debt {
+    /// A foreground task has lost its caller.
+    Ending,
+    /// Only that other replicas need no longer hold its notification back.
+    Leave,
+    /// The ending was delivered, or the store never knew of this call.
+    Nothing,
 }
 
 impl Attendance {
     pub fn begin(coordinator: &Arc<Coordinator>, session: &SessionKey, task_id: &str) -> Attendance {
         coordinator.hub.attend(task_id);
-        Attendance {
-            coordinator: coordinator.clone(),
-            session: session.clone(),
-            task_id: task_id.into(),
-            settled: false,
-        }
+        let (coordinator, session) = (coordinator.clone(), session.clone());
+        Attendance { coordinator, session, task_id: task_id.into(), debt: Debt::Ending, resumed: false }
     }
 
     /// For a task that already exists, whose earlier caller may have been lost.
     pub fn resume(coordinator: &Arc<Coordinator>, row: &TaskRow) -> Attendance {
         let mut attendance = Attendance::begin(coordinator, &row.session, row.id());
-        attendance.settled = row.life.is_background() || !(row.life.is_running() || row.life.caller_is_away());
-        if !attendance.settled {
-            attendance.tell(Event::CallerBack);
-        }
+        attendance.resumed = true;
+        attendance.debt = match (row.life.is_running(), row.life.is_background()) {
+            (true, false) => Debt::Ending,
+            (true, true) => Debt::Leave,
+            (false, _) => Debt::Nothing,
+        };
+        attendance.tell();
         attendance
     }
 
-    fn tell(&self, event: Event) {
-        let task_id = self.task_id.clone();
+    fn tell(&self) {
+        let (coordinator, task_id, owed) = (self.coordinator.clone(), self.task_id.clone(), self.debt == Debt::Ending);
+        if self.debt == Debt::Nothing || !(owed || coordinator.store.is_shared()) {
+            return;
+        }
         // An ending that was about to be delivered needs its output for the notification instead.
-        let latest = self.coordinator.hub.tasks.subscribe(&task_id).receiver.borrow().clone();
+        let latest = coordinator.hub.tasks.subscribe(&task_id).receiver.borrow().clone();
         let tail = latest.and_then(|row| Some(notices::tail_of(row.ok()?.view.as_ref()?, notices::TAIL_BYTES)));
-        let apply = move |ledger: &mut Ledger| {
-            let Some(mut row) = ledger.find_task(&task_id)? else { return Ok(()) };
-            row.facts.tail = row.facts.tail.take().or(tail);
-            ledger.apply(row, event).map(drop)
+        let note = move || {
+            let (task_id, tail) = (task_id.clone(), tail.clone());
+            coordinator.transact(move |ledger| ledger.note_attendance(&task_id, owed, tail))
         };
-        drop(self.coordinator.transact(apply));
+        let mut noted = note();
+        tokio::spawn(async move {
+            while noted.await.is_err_and(|error| error.is_transient() || error.reason == Reason::DiskFull) {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                noted = note();
+            }
+        });
     }
 }
 
@@ -138,9 +159,7 @@ impl Drop for Attendance {
     fn drop(&mut self) {
         if self.coordinator.hub.leave(&self.task_id) {
             self.coordinator.hub.inboxes.publish(self.session.as_str(), || ());
-            if !self.settled {
-                self.tell(Event::CallerLeft { patience: self.coordinator.settings.tasks.lost_caller_grace.millis() });
-            }
+            self.tell();
         }
     }
 }

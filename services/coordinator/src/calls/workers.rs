@@ -13,13 +13,14 @@ use sidework_serving::crash_point;
 use super::{start::Start, started::Started, watch::Watch};
 use crate::{
     Coordinator,
-    caller::{Caller, Role},
+    access::Role,
+    caller::Caller,
     checks,
     kinds::{self, Executor},
     ledger::{
         Ledger,
         admission::Draft,
-        claims,
+        claims, inbox,
         task_row::{Claim, Facts, TaskRow},
     },
     lifecycle::{Event, Report},
@@ -83,9 +84,15 @@ pub fn claim_tasks(caller: Caller, request: ClaimTasksRequest) -> impl Stream<It
         // First its own from before, then those on offer.
         let mut holder = request.worker_id.clone();
         loop {
-            let (from, request) = (std::mem::take(&mut holder), request.clone());
-            let own = !from.is_empty();
-            for row in coordinator.transact(move |ledger| ledger.claim(&from, &request.worker_id, &request.boot_id)).await? {
+            let (own, from) = (!holder.is_empty(), Arc::<str>::from(std::mem::take(&mut holder)));
+            let listed = from.clone();
+            // One transaction each, since they are of many sessions and other workers race for them.
+            let claim = |task_id: String| {
+                let (from, request) = (from.clone(), request.clone());
+                coordinator.transact(move |ledger| ledger.claim(&task_id, &from, &request.worker_id, &request.boot_id))
+            };
+            let task_ids = coordinator.transact(move |ledger| ledger.held_by(&listed)).await?;
+            for row in futures::future::try_join_all(task_ids.into_iter().map(claim)).await?.into_iter().flatten() {
                 crash_point("coordinator-after-claim");
                 let claim = &row.facts.claim;
                 yield ClaimTasksResponse { task: Some(row.to_task()), epoch: claim.epoch, lease: Some(time::to_wire(time::span(claim.lease))) };
@@ -101,7 +108,7 @@ pub fn claim_tasks(caller: Caller, request: ClaimTasksRequest) -> impl Stream<It
 fn workable(ledger: &mut Ledger, caller: &Caller, task_id: &str) -> Result<TaskRow> {
     let row = caller.task_in(ledger, task_id)?;
     match (row.executor(), caller.role) {
-        (Executor::Host, Role::Host) | (Executor::Service, Role::Service) => Ok(row),
+        (Executor::Host, Role::Owner | Role::Host | Role::Operator) | (Executor::Service, Role::Service) => Ok(row),
         _ => fail!(NotPermitted, "{task_id} is not an external task"),
     }
 }
@@ -134,7 +141,7 @@ pub async fn renew_claim(caller: &Caller, request: RenewClaimRequest) -> Result<
         }
         if let Some(position) = request.inbox_position {
             ledger.acknowledge_through(&row.session, row.actor(), position)?;
-            let entries = ledger.read_inbox(&row.session, row.actor(), position)?;
+            let entries = ledger.read_inbox(&row.session, row.actor(), position, inbox::PAGE)?;
             response.inbox =
                 entries.into_iter().map(|entry| InboxItem { position: entry.position, text: entry.text }).collect();
         }

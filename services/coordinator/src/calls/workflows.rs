@@ -34,8 +34,10 @@ pub async fn start(caller: &Caller, mut start: Start, mut spec: WorkflowSpec) ->
     let resumed = resume_of.clone();
     caller.transact(move |ledger, caller| check_may_run(ledger, caller, &resumed)).await?;
     let coordinator = &caller.coordinator;
-    let survey = SurveyRequest { folder: caller.locate(&spec.cwd).await?, ..Default::default() };
-    let workspace = ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?.workspace.unwrap_or_default().cwd;
+    let site = caller.site(&spec.cwd).await?;
+    let survey = SurveyRequest { folder: site.folder, ..Default::default() };
+    let workspace =
+        ask_runner!(coordinator, &site.runner, workspace.survey(survey), PATIENCE)?.workspace.unwrap_or_default().cwd;
     let saved = spec.script_path.is_empty() && spec.script.is_empty();
     let mut source = "inline".to_owned();
     if !spec.script_path.is_empty() || saved {
@@ -97,7 +99,7 @@ fn check_may_run(ledger: &mut Ledger, caller: &Caller, resume_of: &str) -> Resul
     }
     if !resume_of.is_empty() {
         id::check("resume_from_run_id", resume_of)?;
-        match ledger.find_task(resume_of)?.filter(|row| caller.sees(row) && row.task.workflow().is_some()) {
+        match ledger.peek_task(resume_of)?.filter(|row| caller.sees(row) && row.task.workflow().is_some()) {
             None => fail!(
                 WorkflowNotFound,
                 "there is no run {resume_of} to resume; leave resume_from_run_id out to start afresh"
@@ -116,18 +118,18 @@ pub async fn get_workflow(caller: &Caller, request: GetWorkflowRequest) -> Resul
     if request.script_path.is_empty() && request.name.is_empty() {
         fail!(InvalidArgument, "a workflow needs a script's path, an inline script or a saved name");
     }
-    let find = FindScriptRequest {
-        folder: caller.locate(&request.cwd).await?,
-        script_path: request.script_path,
-        name: request.name,
-    };
-    let file = ask_runner!(caller.coordinator, workspace.find_script(find), PATIENCE)?.script.unwrap_or_default();
+    let site = caller.glance(&request.cwd).await?;
+    let find = FindScriptRequest { folder: site.folder, script_path: request.script_path, name: request.name };
+    let file = ask_runner!(caller.coordinator, &site.runner, workspace.find_script(find), PATIENCE)?
+        .script
+        .unwrap_or_default();
     Ok(GetWorkflowResponse { path: file.path, script: file.text })
 }
 
 pub async fn list_workflows(caller: &Caller, request: ListWorkflowsRequest) -> Result<ListWorkflowsResponse> {
-    let survey = SurveyRequest { folder: caller.locate(&request.cwd).await?, workflows: true, ..Default::default() };
-    let files = ask_runner!(caller.coordinator, workspace.survey(survey), PATIENCE)?.workflows;
+    let site = caller.glance(&request.cwd).await?;
+    let survey = SurveyRequest { folder: site.folder, workflows: true, ..Default::default() };
+    let files = ask_runner!(caller.coordinator, &site.runner, workspace.survey(survey), PATIENCE)?.workflows;
     Ok(ask_subagents!(caller.coordinator, parse_workflows(ParseWorkflowsRequest { files }))?
         .listing
         .unwrap_or_default())

@@ -74,6 +74,7 @@ impl Ledger<'_, '_> {
                 "the session already has {limit} background tasks running (tasks.max_running); wait for one, or stop one"
             );
         }
+        self.check_task_quotas(caller.session.tenant(), &kind)?;
         while self.tx.first("SELECT id FROM tasks WHERE id = $1", args![&id])?.is_some() {
             if kind == crate::kinds::WORKFLOW {
                 // Its script is already stored under this id, and the retry draws another.
@@ -88,8 +89,11 @@ impl Ledger<'_, '_> {
             false => Mode::Foreground { detach_at: after(timing.detach_after), caller_due: None },
         };
         let life = Life { phase: Phase::Running, mode, deadline: after(timing.timeout), stop: None };
+        let trace = caller.trace();
+        facts.parent_span = trace.parent_span;
         let task = Task {
             task_id: id,
+            trace_id: trace.trace_id,
             session_id: caller.session.id().into(),
             owner: caller.owner().into(),
             parent_task_id,
@@ -100,8 +104,26 @@ impl Ledger<'_, '_> {
             ..Task::default()
         };
         facts.digest = key.map(|key| key.digest.clone()).unwrap_or_default();
-        let row =
-            TaskRow { session: caller.session.clone(), seq: stamp(), life, task, facts, view: None, ended_at: None };
+        let runner = task.process().map(|process| process.runner_id.clone()).unwrap_or_default();
+        let mut row = TaskRow {
+            session: caller.session.clone(),
+            seq: stamp(),
+            runner,
+            life,
+            task,
+            facts,
+            view: None,
+            ended_at: None,
+        };
+        if !timing.background {
+            self.list_attendant(&mut row);
+        }
+        self.audit(
+            &row.session,
+            "start",
+            row.id(),
+            row.task.process().map_or(&row.task.description, |process| &process.command),
+        )?;
         self.insert_task(&row, key.map(|key| key.name.as_str()))?;
         Ok(row)
     }

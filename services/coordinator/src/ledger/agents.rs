@@ -70,8 +70,15 @@ pub fn not_found(agent_id: &str) -> sidework_proto::Error {
 
 impl Ledger<'_, '_> {
     pub fn find_agent(&mut self, id: &str) -> Result<Option<AgentRow>> {
-        self.tx.lock("SELECT 1 FROM sessions WHERE id = (SELECT session FROM agents WHERE id = $1)", args![id])?;
-        self.tx.first("SELECT body FROM agents WHERE id = $1", args![id])?.map(|row| decode(row.bytes(0)?)).transpose()
+        let row: Option<AgentRow> = self
+            .tx
+            .first("SELECT body FROM agents WHERE id = $1", args![id])?
+            .map(|row| decode(row.bytes(0)?))
+            .transpose()?;
+        match row {
+            Some(row) if self.lock_session(&row.session())? => self.find_agent(id),
+            row => Ok(row),
+        }
     }
 
     pub fn agent(&mut self, id: &str) -> Result<AgentRow> {
@@ -136,7 +143,8 @@ impl Ledger<'_, '_> {
     }
 
     pub fn describe_agent(&mut self, row: &AgentRow) -> Result<Agent> {
-        let state = match self.current_turn(row.id())? {
+        let turn = if row.has_turn { self.peek_task(&row.agent.task_id)? } else { None };
+        let state = match turn {
             _ if row.released => AgentState::Released,
             Some(turn) if !turn.facts.claim.idle => AgentState::Running,
             None if !self.has_work(row)? => AgentState::Ready,
@@ -189,7 +197,7 @@ impl Ledger<'_, '_> {
     }
 
     pub fn release_if_due(&mut self, agent_id: &str) -> Result<()> {
-        let mut row = self.agent(agent_id)?;
+        let Some(mut row) = self.find_agent(agent_id)? else { return Ok(()) };
         if row.agent.release_at.as_ref().is_none_or(|at| time::instant(at) > self.now) {
             return Ok(());
         }

@@ -1,45 +1,50 @@
 //! Workers' claims. Each has an epoch, and a write with any other is refused, so a stale worker can do no harm.
 
-use sidework_proto::{Reason, Result, time::Millis, v1::StopRequest};
+use sidework_proto::{Reason, Result, v1::StopRequest};
 use sidework_store::args;
 
 use super::{
     Ledger,
-    sessions::{SessionKey, SessionRow},
     task_row::{Claim, TaskRow},
 };
 use crate::{
     kinds::Executor,
-    lifecycle::{Event, Report},
+    lifecycle::{Event, Mode, Phase, Report},
 };
-
-/// The subagent service's. A restart of that service gets its claims back at once, without waiting for this.
-const SERVICE_LEASE: Millis = 60_000;
 
 pub fn lost(task_id: &str) -> sidework_proto::Error {
     Reason::ClaimLost.error(format_args!("this claim on {task_id} is over; stop working on it"))
 }
 
+pub fn held(row: Option<TaskRow>, task_id: &str, epoch: i64) -> Result<TaskRow> {
+    row.filter(|row| row.is_claimed() && row.facts.claim.epoch == epoch).ok_or_else(|| lost(task_id))
+}
+
 impl Ledger<'_, '_> {
     pub fn claimed(&mut self, task_id: &str, epoch: i64) -> Result<TaskRow> {
-        let row = self.find_task(task_id)?.filter(|row| row.is_claimed() && row.facts.claim.epoch == epoch);
-        row.ok_or_else(|| lost(task_id))
+        held(self.find_task(task_id)?, task_id, epoch)
     }
 
-    /// Gives `worker` tasks that `holder` has: itself, or nobody for those on offer.
-    pub fn claim(&mut self, holder: &str, worker: &str, boot: &str) -> Result<Vec<TaskRow>> {
-        let mut rows = self.tasks_where("worker = $1 ORDER BY seq", args![holder])?;
-        for row in &mut rows {
-            let old = &row.facts.claim;
-            if old.worker_boot != boot || holder.is_empty() {
-                let (worker, worker_boot) = (worker.into(), boot.into());
-                row.facts.claim =
-                    Claim { epoch: old.epoch + 1, worker, worker_boot, lease: SERVICE_LEASE, ..old.clone() };
-            }
-            self.renew(row);
-            self.save_task(row)?;
+    /// The ids of a worker's tasks, or with no worker of those on offer.
+    pub fn held_by(&mut self, holder: &str) -> Result<Vec<String>> {
+        Ok(self
+            .tasks_where("worker = $1 ORDER BY seq", args![holder])?
+            .into_iter()
+            .map(|row| row.task.task_id)
+            .collect())
+    }
+
+    /// Gives `worker` a task that `holder` still has. A restarted worker gets its own back without waiting for their leases.
+    pub fn claim(&mut self, task_id: &str, holder: &str, worker: &str, boot: &str) -> Result<Option<TaskRow>> {
+        let open = |row: &TaskRow| row.life.phase == Phase::Running && row.facts.claim.worker == holder;
+        let Some(mut row) = self.find_task(task_id)?.filter(open) else { return Ok(None) };
+        let old = &row.facts.claim;
+        if old.worker_boot != boot || holder.is_empty() {
+            let (worker, worker_boot, lease) = (worker.into(), boot.into(), self.settings.cluster.lease.millis());
+            row.facts.claim = Claim { epoch: old.epoch + 1, worker, worker_boot, lease, ..old.clone() };
         }
-        Ok(rows)
+        self.renew(&mut row);
+        self.save_task(&row).map(|()| Some(row))
     }
 
     /// The caller saves the row. A worker that ignores a forced stop cannot hold on for ever.
@@ -52,6 +57,12 @@ impl Ledger<'_, '_> {
     /// Fires whatever is due for one task.
     pub fn tick(&mut self, mut row: TaskRow) -> Result<TaskRow> {
         let mut event = Event::Tick { grace: self.settings.tasks.kill_grace.millis() };
+        // No worker could renew, and no caller return, while the server or its store was away.
+        let steady_since = self.coordinator.hub.steady_since(self.now);
+        row.facts.claim.lapses_at = row.facts.claim.lapses_at.max(steady_since + row.facts.claim.lease);
+        if let Mode::Foreground { caller_due: Some(due), .. } = &mut row.life.mode {
+            *due = (*due).max(steady_since + self.settings.tasks.lost_caller_grace.millis());
+        }
         if row.is_claimed() && row.facts.claim.lapses_at <= self.now {
             row.facts.claim.worker.clear();
             if row.executor() == Executor::Host {
@@ -68,24 +79,5 @@ impl Ledger<'_, '_> {
             }
         }
         self.apply_and_save(row, event)
-    }
-
-    /// After a restart. No call has survived it, and no worker could renew while it lasted.
-    pub fn recover(&mut self) -> Result<()> {
-        for timed in self.tx.query("SELECT id, body FROM sessions WHERE wake_at IS NOT NULL", &[])? {
-            let open = super::decode::<SessionRow>(timed.bytes(1)?).is_ok_and(|row| row.is_open());
-            self.coordinator.hub.track_activity(SessionKey::stored(timed.text(0)?), open);
-        }
-        for mut row in self.all_active()? {
-            if row.is_claimed() {
-                row.facts.claim.lapses_at = self.now + row.facts.claim.lease;
-                self.save_task(&row)?;
-            }
-            if row.life.is_running() {
-                let row = self.apply(row, Event::CallerBack)?;
-                self.apply(row, Event::CallerLeft { patience: self.settings.tasks.lost_caller_grace.millis() })?;
-            }
-        }
-        Ok(())
     }
 }

@@ -8,17 +8,35 @@ use sidework_proto::{
     v1::{Output, StopRequest},
 };
 
+use sidework_store::args;
+
 use super::{Ledger, task_row::TaskRow};
 use crate::lifecycle::{Event, Report};
 
 impl TaskRow {
     pub fn order(&self) -> SuperviseRequest {
         let (launch, boot_id) = (self.facts.launch.clone(), self.facts.boot_id.clone());
-        SuperviseRequest { task_id: self.id().into(), launch, stop: self.stop_request().into(), boot_id }
+        SuperviseRequest {
+            task_id: self.id().into(),
+            launch,
+            stop: self.stop_request().into(),
+            boot_id,
+            trace_id: self.task.trace_id.clone(),
+        }
     }
 }
 
 impl Ledger<'_, '_> {
+    pub(super) fn send_order(&mut self, row: &TaskRow) {
+        let (coordinator, runner, order) = (self.coordinator.clone(), row.runner.clone(), row.order());
+        self.tx.after_commit(move || coordinator.runners.order(&runner, order));
+    }
+
+    pub fn repeat_order(&mut self, task_id: &str) -> Result<()> {
+        self.peek_task(task_id)?.iter().filter(|row| row.life.is_active()).for_each(|row| self.send_order(row));
+        Ok(())
+    }
+
     pub(super) fn erase_launch(&mut self, row: &mut TaskRow) {
         if row.facts.launch.take().and_then(|launch| launch.spec).is_some_and(|spec| !spec.env.is_empty()) {
             self.tx.scrub();
@@ -26,15 +44,21 @@ impl Ledger<'_, '_> {
     }
 
     /// Says whether the task is no longer stored, so that the runner's files for it can go.
-    pub fn hear_runner(&mut self, record: Record, view: Option<Output>) -> Result<bool> {
-        let Some(mut row) = self.find_task(&record.task_id)? else {
-            if !record.finished {
+    pub fn hear_runner(&mut self, runner: &str, record: Record, view: Option<Output>) -> Result<bool> {
+        let found = self.find_task(&record.task_id)?.filter(|row| row.runner == runner);
+        if record.finished && found.as_ref().is_none_or(|row| !row.life.is_active()) {
+            self.tx.execute("DELETE FROM condemned WHERE runner = $1 AND task = $2", args![runner, &record.task_id])?;
+        }
+        let Some(mut row) = found else {
+            // Each order is answered by a report, so one that has been given is not given again.
+            let sql = "INSERT INTO condemned (runner, task) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+            if !record.finished && self.tx.execute(sql, args![runner, &record.task_id])? > 0 {
                 let order = SuperviseRequest {
                     task_id: record.task_id,
                     stop: StopRequest::Forced.into(),
                     ..Default::default()
                 };
-                self.coordinator.runner.order(order);
+                self.coordinator.runners.order(runner, order);
             }
             return Ok(record.finished);
         };

@@ -9,11 +9,12 @@ use crate::{
     kinds::Executor,
     lifecycle::{Event, Status},
     notices,
+    replicas::News,
 };
 
 const REMINDER_PREFIX: &str = "reminder:";
 /// One read stops after this many entries, or at the entry that takes it past this many bytes.
-const PAGE: i64 = 500;
+pub const PAGE: i64 = 500;
 const PAGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,12 +50,17 @@ impl Ledger<'_, '_> {
         let sql = "INSERT INTO inbox (id, session, owner, seq, sort, task, body) VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
         self.tx.execute(sql, args![id, session.as_str(), owner, position, sort as i64, task_id, text.as_bytes()])?;
         if owner.is_empty() {
-            let session = session.clone();
-            self.announce(move |hub| hub.inboxes.publish(session.as_str(), || ()));
+            self.inbox_changed(session);
         } else if let Some(turn) = self.current_turn(owner)? {
             self.rouse(turn)?;
         }
         Ok(())
+    }
+
+    pub(super) fn inbox_changed(&mut self, session: &SessionKey) {
+        self.tell_replicas(|| News::Inbox(session.as_str().into()));
+        let session = session.clone();
+        self.announce(move |hub| hub.inboxes.publish(session.as_str(), || ()));
     }
 
     pub(super) fn notify(&mut self, row: &mut TaskRow) -> Result<()> {
@@ -81,13 +87,19 @@ impl Ledger<'_, '_> {
     }
 
     /// The next page of entries after `position`, oldest first.
-    pub fn read_inbox(&mut self, session: &SessionKey, owner: &str, position: i64) -> Result<Vec<Entry>> {
-        let sql = "SELECT id, seq, task FROM inbox WHERE session = $1 AND owner = $2 AND seq > $3 AND sort <> 2 ORDER BY seq LIMIT $4";
+    pub fn read_inbox(&mut self, session: &SessionKey, owner: &str, position: i64, limit: i64) -> Result<Vec<Entry>> {
+        let sql = "SELECT id, seq, task, CASE WHEN length(body) <= 8192 THEN body END FROM inbox \
+                   WHERE session = $1 AND owner = $2 AND seq > $3 AND sort <> 2 ORDER BY seq LIMIT $4";
         let (mut entries, mut bytes) = (Vec::new(), 0);
-        for row in self.tx.query(sql, args![session.as_str(), owner, position, PAGE])? {
+        for row in self.tx.query(sql, args![session.as_str(), owner, position, limit])? {
             let id = row.text(0)?;
-            let body = self.tx.first("SELECT body FROM inbox WHERE id = $1", args![&id])?;
-            let text = body.map(|body| body.text(0)).transpose()?.unwrap_or_default();
+            // A message may have 16 MiB, so long ones are fetched only if there is room.
+            let long = |_| {
+                self.tx
+                    .first("SELECT body FROM inbox WHERE id = $1", args![&id])?
+                    .map_or(Ok(String::new()), |body| body.text(0))
+            };
+            let text = row.text(3).or_else(long)?;
             bytes += text.len();
             entries.push(Entry { id, position: row.int(1)?, task_id: row.text(2)?, text });
             if bytes > PAGE_BYTES {
@@ -123,9 +135,12 @@ impl Ledger<'_, '_> {
 
     /// The owner is being given this ending in a reply, so it must not be notified too.
     pub fn hand_over(&mut self, task_id: &str) -> Result<()> {
-        let Some(row) = self.find_task(task_id)? else { return Ok(()) };
+        let Some(mut row) = self.find_task(task_id)? else { return Ok(()) };
         self.withdraw(&row)?;
-        self.apply(row, Event::CallerBack).map(drop)
+        if row.life.is_background() || std::mem::replace(&mut row.facts.handed_over, true) {
+            return Ok(());
+        }
+        self.apply_and_save(row, Event::CallerBack).map(drop)
     }
 
     /// The reminder's id, and the tasks that a returning host has not yet been told about.

@@ -1,19 +1,26 @@
 //! Everything that the coordinator stores, and the rules that must hold within one transaction.
 //!
-//! Code here is synchronous and runs on the store's thread. Saving a row is what schedules its consequences:
+//! Code here is synchronous and runs on a store thread. Whatever belongs to a session is changed only under that
+//! session's lock, which the `find_` methods take and the `peek_` methods do not. Saving a row is what schedules its consequences:
 //! the order to the runner, the timer and the wake-ups. They happen only if the transaction commits.
 
 pub mod admission;
 pub mod agents;
+mod attendance;
+mod audit;
 pub mod claims;
 pub mod commands;
 pub mod inbox;
 pub mod outputs;
+mod placement;
+mod quotas;
 pub mod replies;
+pub mod runners;
 pub mod schema;
 pub mod sessions;
 pub mod task_row;
 pub mod tasks;
+mod tokens;
 mod transitions;
 pub mod turns;
 
@@ -28,15 +35,16 @@ use sidework_proto::{
 };
 use sidework_settings::Settings;
 use sidework_store::Tx;
-use tokio::sync::{broadcast, oneshot};
 
-use crate::{Coordinator, hub::Hub};
+use crate::{Coordinator, hub::Hub, replicas::News};
 
 pub struct Ledger<'a, 't> {
     tx: &'a mut Tx<'t>,
     coordinator: &'a Arc<Coordinator>,
     pub settings: &'a Settings,
     pub now: Millis,
+    /// The caller, for the audit log.
+    pub who: Option<Arc<str>>,
 }
 
 impl Coordinator {
@@ -48,7 +56,13 @@ impl Coordinator {
     {
         let coordinator = self.clone();
         self.store.transact(move |tx| {
-            work(&mut Ledger { tx, coordinator: &coordinator, settings: &coordinator.settings, now: time::now() })
+            work(&mut Ledger {
+                tx,
+                coordinator: &coordinator,
+                settings: &coordinator.settings,
+                now: time::now(),
+                who: None,
+            })
         })
     }
 }
@@ -60,11 +74,17 @@ impl Ledger<'_, '_> {
         self.tx.after_sync(move || tell(&coordinator.hub));
     }
 
-    /// Every change to a task that is stored after this transaction, and none from before it.
-    pub fn changes_from_here(&mut self) -> oneshot::Receiver<broadcast::Receiver<Arc<task_row::TaskRow>>> {
-        let (sender, receiver) = oneshot::channel();
-        self.announce(move |hub| drop(sender.send(hub.changes.subscribe())));
-        receiver
+    pub fn tell_replicas(&mut self, news: impl FnOnce() -> News) {
+        self.tx.hint(|| serde_json::to_string(&news()).expect("news has no maps"));
+    }
+
+    /// Says whether what was read of the session before must be read again.
+    fn lock_session(&mut self, session: &sessions::SessionKey) -> Result<bool> {
+        let waited = self.tx.lock(session.as_str())?;
+        if waited {
+            self.now = time::now();
+        }
+        Ok(waited)
     }
 
     pub fn crash_point_after_commit(&mut self, name: &'static str) {
@@ -80,7 +100,7 @@ impl Ledger<'_, '_> {
     /// The earliest wake time in any table.
     pub fn next_wake(&mut self) -> Result<Option<Millis>> {
         let mut times = Vec::new();
-        for table in ["tasks", "agents", "sessions", "replies"] {
+        for table in ["tasks", "agents", "sessions", "runners", "replies"] {
             let sql = format!("SELECT wake_at FROM {table} WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1");
             times.extend(self.tx.first(&sql, &[])?.map(|row| row.int(0)).transpose()?);
         }
@@ -102,8 +122,13 @@ impl Ledger<'_, '_> {
 
 /// Microseconds, made strictly increasing: they order tasks, agents and inbox entries against each other.
 fn stamp() -> i64 {
+    stamp_after(0)
+}
+
+/// `earlier` may come from a replica whose clock is ahead.
+fn stamp_after(earlier: i64) -> i64 {
     static LAST: AtomicI64 = AtomicI64::new(0);
-    LAST.fetch_max(time::now_micros(), Ordering::Relaxed);
+    LAST.fetch_max(time::now_micros().max(earlier), Ordering::Relaxed);
     LAST.fetch_add(1, Ordering::Relaxed) + 1
 }
 

@@ -43,6 +43,7 @@ impl Ledger<'_, '_> {
         key: Option<&Key>,
     ) -> Result<Option<M>> {
         let Some(key) = key else { return Ok(None) };
+        self.tx.lock(&format!("request {} {}", session.as_str(), key.name))?;
         let sql = "SELECT digest, body FROM replies WHERE session = $1 AND request = $2";
         let row = self.tx.first(sql, args![session.as_str(), &key.name])?;
         row.map(|row| key.check(row.bytes(0)?).and_then(|()| decode(row.bytes(1)?))).transpose()
@@ -74,6 +75,10 @@ impl Ledger<'_, '_> {
 
     pub fn expire_replies(&mut self) -> Result<()> {
         let sql = "DELETE FROM replies WHERE (session, request) IN (SELECT session, request FROM replies WHERE wake_at <= $1 LIMIT 1000)";
-        self.tx.execute(sql, args![self.now]).map(drop)
+        if self.tx.first("SELECT wake_at FROM replies WHERE wake_at <= $1 LIMIT 1", args![self.now])?.is_some() {
+            self.tx.lock("old replies")?;
+            self.tx.execute(sql, args![self.now])?;
+        }
+        Ok(())
     }
 }

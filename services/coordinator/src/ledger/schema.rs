@@ -1,6 +1,7 @@
 //! The coordinator's tables. A released migration is never edited; a change is a new one at the end.
 
-pub const MIGRATIONS: &[&str] = &["
+pub const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE sessions (
         id TEXT PRIMARY KEY,
         wake_at BIGINT,
@@ -75,4 +76,27 @@ pub const MIGRATIONS: &[&str] = &["
     CREATE INDEX agents_tenant ON agents (tenant, one_shot, seq);
     CREATE INDEX agents_parent ON agents (session, parent, one_shot, seq);
     CREATE INDEX agents_wake ON agents (wake_at) WHERE wake_at IS NOT NULL;
-"];
+",
+    "
+-- `runner` is empty where there is none, and NULL in rows of the first format until a runner has adopted them.
+ALTER TABLE tasks ADD COLUMN runner TEXT;
+ALTER TABLE sessions ADD COLUMN runner TEXT;
+-- Its tenant, while it is open.
+ALTER TABLE sessions ADD COLUMN open_in TEXT;
+ALTER TABLE sessions ADD COLUMN active_at BIGINT NOT NULL DEFAULT 0;
+UPDATE sessions SET open_in = 'local' WHERE wake_at IS NULL;
+CREATE INDEX sessions_open ON sessions (open_in, runner) WHERE open_in IS NOT NULL;
+
+CREATE TABLE runners (id TEXT PRIMARY KEY, tenant TEXT NOT NULL, wake_at BIGINT, body BYTEA NOT NULL);
+CREATE TABLE condemned (runner TEXT NOT NULL, task TEXT NOT NULL, PRIMARY KEY (runner, task));
+CREATE TABLE replicas (id TEXT PRIMARY KEY, home TEXT NOT NULL, seen_at BIGINT NOT NULL);
+CREATE TABLE tokens (id TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, body BYTEA NOT NULL);
+CREATE TABLE spending (tenant TEXT PRIMARY KEY, day BIGINT NOT NULL, tokens BIGINT NOT NULL);
+CREATE TABLE audit (
+    tenant TEXT NOT NULL,
+    seq BIGINT NOT NULL,
+    body BYTEA NOT NULL,
+    PRIMARY KEY (tenant, seq)
+) WITHOUT ROWID;
+",
+];

@@ -8,10 +8,13 @@ use sidework_proto::{
     time::{self, Millis},
     v1::Session,
 };
-use sidework_store::args;
+use sidework_store::{Row, args};
 
 use super::{Ledger, decode, stamp, task_row::TaskRow, tasks::Listing};
-use crate::lifecycle::{Actor, Cause};
+use crate::{
+    lifecycle::{Actor, Cause},
+    replicas::News,
+};
 
 /// `<tenant>/<session_id>`. A tenant's name has no slash.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +26,7 @@ impl SessionKey {
         Ok(SessionKey(format!("{tenant}/{}", if session_id.is_empty() { "default" } else { session_id })))
     }
 
-    pub(super) fn stored(key: String) -> SessionKey {
+    pub fn stored(key: String) -> SessionKey {
         SessionKey(key)
     }
 
@@ -76,12 +79,18 @@ impl SessionRow {
     }
 }
 
+const SELECT: &str = "SELECT body, coalesce(runner, '') FROM sessions";
+
+fn parse(stored: &Row) -> Result<SessionRow> {
+    let mut row: SessionRow = decode(stored.bytes(0)?)?;
+    row.session.runner_id = stored.text(1)?;
+    Ok(row)
+}
+
 impl Ledger<'_, '_> {
-    /// Locks it.
     pub fn find_session(&mut self, key: &SessionKey) -> Result<Option<SessionRow>> {
-        self.tx.lock("SELECT 1 FROM sessions WHERE id = $1", args![key.as_str()])?;
-        let row = self.tx.first("SELECT body FROM sessions WHERE id = $1", args![key.as_str()])?;
-        row.map(|row| decode(row.bytes(0)?)).transpose()
+        self.lock_session(key)?;
+        self.tx.first(&format!("{SELECT} WHERE id = $1"), args![key.as_str()])?.as_ref().map(parse).transpose()
     }
 
     pub fn session_or_default(&mut self, key: &SessionKey) -> Result<SessionRow> {
@@ -92,22 +101,37 @@ impl Ledger<'_, '_> {
         let may_idle = row.is_open() && row.idle_timeout > 0;
         let expires_at = (!row.is_open()).then_some(self.now + self.settings.tasks.retention.millis());
         let wake_at = may_idle.then_some(row.idle_check_at).or(expires_at);
-        let sql = "INSERT INTO sessions (id, wake_at, body) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET wake_at = $2, body = $3";
-        self.tx.execute(sql, args![key.as_str(), wake_at, &row.encode_to_vec()])?;
+        let sql = "INSERT INTO sessions (id, wake_at, body, runner, open_in) VALUES ($1, $2, $3, $4, $5) \
+                   ON CONFLICT (id) DO UPDATE SET wake_at = $2, body = $3, runner = $4, open_in = $5";
+        let open_in = row.is_open().then_some(key.tenant());
+        self.tx.execute(sql, args![key.as_str(), wake_at, &row.encode_to_vec(), &row.session.runner_id, open_in])?;
         self.set_alarm(wake_at);
-        let key = key.clone();
-        self.announce(move |hub| hub.track_activity(key, may_idle));
+        let (key, timeout) = (key.clone(), if may_idle { row.idle_timeout } else { 0 });
+        self.tell_replicas(|| News::IdleTimeout(key.as_str().into(), timeout));
+        self.announce(move |hub| hub.track_activity(key, timeout));
         Ok(())
     }
 
+    pub fn track_idle_sessions(&mut self) -> Result<()> {
+        for timed in self.tx.query("SELECT id, body FROM sessions WHERE wake_at IS NOT NULL", &[])? {
+            let row = decode::<SessionRow>(timed.bytes(1)?).ok().filter(SessionRow::is_open);
+            self.coordinator
+                .hub
+                .track_activity(SessionKey::stored(timed.text(0)?), row.map_or(0, |row| row.idle_timeout));
+        }
+        Ok(())
+    }
+
+    pub fn share_activity(&mut self, key: &SessionKey, until: Millis) -> Result<()> {
+        self.tx
+            .execute("UPDATE sessions SET active_at = $2 WHERE id = $1 AND active_at < $2", args![key.as_str(), until])
+            .map(drop)
+    }
+
     pub fn list_sessions(&mut self, tenant: &str, after: &str, limit: i64) -> Result<Vec<Session>> {
-        let sql = "SELECT body FROM sessions WHERE id > $1 AND substr(id, 1, length($2)) = $2 ORDER BY id LIMIT $3";
-        let rows = self.tx.query(sql, args![&format!("{tenant}/{after}"), &format!("{tenant}/"), limit])?;
-        Ok(rows
-            .iter()
-            .filter_map(|row| decode(row.bytes(0).ok()?).ok())
-            .map(|row| self.describe_session(&row))
-            .collect())
+        let sql = format!("{SELECT} WHERE id > $1 AND substr(id, 1, length($2)) = $2 ORDER BY id LIMIT $3");
+        let rows = self.tx.query(&sql, args![&format!("{tenant}/{after}"), &format!("{tenant}/"), limit])?;
+        Ok(rows.iter().flat_map(parse).map(|row| self.describe_session(&row)).collect())
     }
 
     pub fn describe_session(&self, row: &SessionRow) -> Session {
@@ -130,6 +154,10 @@ impl Ledger<'_, '_> {
         found: Option<SessionRow>,
         update: impl FnOnce(&mut SessionRow),
     ) -> Result<SessionRow> {
+        let opens = !found.as_ref().is_some_and(SessionRow::is_open);
+        if opens {
+            self.check_session_quota(key.tenant())?;
+        }
         let mut row = found.unwrap_or_else(|| {
             let session = Session {
                 session_id: key.id().into(),
@@ -152,6 +180,9 @@ impl Ledger<'_, '_> {
         }
         let env = row.env.clone();
         update(&mut row);
+        if opens {
+            self.leave_unfit_runner(&mut row)?;
+        }
         if !env.is_empty() && env != row.env {
             self.tx.scrub();
         }
@@ -173,17 +204,14 @@ impl Ledger<'_, '_> {
             }
         }
         self.save_session(key, &row)?;
-        let tasks = self.list(&Listing::active(key, ""))?;
-        self.cut_short(tasks, Cause { by: Actor::SessionClose, reason: reason.into(), quiet: true }, grace)
+        self.audit_as(&self.who.clone().unwrap_or("idle_timeout".into()), key, "close_session", key.id(), "")?;
+        self.cut_short(key, Cause { by: Actor::SessionClose, reason: reason.into(), quiet: true }, grace)
     }
 
-    /// Stops those of `tasks` whose session does not keep them alive, and returns them.
-    pub fn cut_short(&mut self, tasks: Vec<TaskRow>, cause: Cause, grace: Millis) -> Result<Vec<TaskRow>> {
-        let mut doomed = Vec::new();
-        for row in tasks {
-            let session = self.session_or_default(&row.session)?;
-            doomed.extend((!self.keeps_alive(&session)).then_some(row));
-        }
+    /// Stops a session's tasks unless it keeps them alive, and returns them.
+    pub fn cut_short(&mut self, key: &SessionKey, cause: Cause, grace: Millis) -> Result<Vec<TaskRow>> {
+        let session = self.session_or_default(key)?;
+        let doomed = if self.keeps_alive(&session) { Vec::new() } else { self.active_for(key, "")? };
         // Children follow their parents, and their owners hear of it at their next turn.
         let roots: Vec<_> = doomed.iter().filter(|row| row.task.parent_task_id.is_empty()).cloned().collect();
         self.stop_each(&roots, &cause, grace)?;
@@ -193,7 +221,10 @@ impl Ledger<'_, '_> {
     /// Closes the session if no call has been open for its whole idle timeout, and forgets a closed one that holds nothing.
     pub fn tick_session(&mut self, key: String) -> Result<()> {
         let key = SessionKey(key);
-        let mut row = self.session_or_default(&key)?;
+        let Some(mut row) = self.find_session(&key)? else { return Ok(()) };
+        // Another replica may have fired this timer meanwhile.
+        let sql = "SELECT active_at FROM sessions WHERE id = $1 AND wake_at <= $2";
+        let Some(shared) = self.tx.first(sql, args![key.as_str(), self.now])? else { return Ok(()) };
         if !row.is_open() {
             let sql = "DELETE FROM sessions WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM tasks WHERE session = $1) \
                        AND NOT EXISTS (SELECT 1 FROM agents WHERE session = $1)";
@@ -203,7 +234,10 @@ impl Ledger<'_, '_> {
                 Ok(())
             };
         }
-        row.idle_check_at = self.coordinator.hub.last_active(&key, self.now) + row.idle_timeout;
+        // Another replica tells of a call only at its next beat.
+        let lag = if self.coordinator.store.is_shared() { 2 * self.settings.cluster.ping.millis() } else { 0 };
+        row.idle_check_at =
+            self.coordinator.hub.last_active(&key, self.now).max(shared.int(0)?) + row.idle_timeout + lag;
         if row.idle_check_at > self.now || row.idle_timeout == 0 {
             return self.save_session(&key, &row);
         }

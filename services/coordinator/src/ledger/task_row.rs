@@ -20,6 +20,8 @@ use crate::{
 pub struct TaskRow {
     pub session: SessionKey,
     pub seq: i64,
+    /// The id of a command's runner.
+    pub runner: String,
     pub life: Life,
     /// What does not follow from `life`.
     pub task: Task,
@@ -71,6 +73,17 @@ pub struct Facts {
     /// Its caller was told of it before the runner had accepted it, so a refusal can no longer take it back.
     #[prost(bool, tag = "14")]
     pub acknowledged: bool,
+    /// Grows with each write.
+    #[prost(int64, tag = "15")]
+    pub version: i64,
+    /// The replicas that have a call open to deliver its ending.
+    #[prost(string, repeated, tag = "16")]
+    pub attendants: Vec<String>,
+    /// Its foreground ending has been delivered, whatever becomes of other calls that wait for it.
+    #[prost(bool, tag = "17")]
+    pub handed_over: bool,
+    #[prost(string, tag = "18")]
+    pub parent_span: String,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

@@ -3,20 +3,23 @@
 use std::sync::Arc;
 
 use prost::Message;
-use sidework_proto::{Error, Reason, Result};
+use sidework_proto::{Error, Reason, Result, v1::Task};
 use sidework_store::{Param, Row, args};
 
 use super::{
     Ledger, decode,
     sessions::SessionKey,
+    stamp_after,
     task_row::{Shelf, TaskRow, not_found},
 };
 use crate::{
     kinds::Executor,
     lifecycle::{Mode, Phase, Why},
+    observe,
+    replicas::News,
 };
 
-const SELECT: &str = "SELECT id, session, seq, life, task, facts FROM tasks";
+const SELECT: &str = "SELECT id, session, seq, life, task, facts, coalesce(runner, '') FROM tasks";
 
 /// One page of a listing, newest first.
 pub struct Listing {
@@ -49,10 +52,12 @@ impl Listing {
 fn parse(row: &Row) -> Result<TaskRow> {
     let life = serde_json::from_slice(row.bytes(3)?)
         .map_err(|error| Reason::RecordUnreadable.error(format_args!("the task's record is damaged: {error}")))?;
-    let (task, facts) = (decode(row.bytes(4)?)?, decode(row.bytes(5)?)?);
+    let (task, facts): (Task, _) = (decode(row.bytes(4)?)?, decode(row.bytes(5)?)?);
+    let runner = Some(row.text(6)?).filter(|runner| !runner.is_empty());
     Ok(TaskRow {
         session: SessionKey::stored(row.text(1)?),
         seq: row.int(2)?,
+        runner: runner.or_else(|| Some(task.process()?.runner_id.clone())).unwrap_or_default(),
         life,
         task,
         facts,
@@ -62,10 +67,20 @@ fn parse(row: &Row) -> Result<TaskRow> {
 }
 
 impl Ledger<'_, '_> {
-    /// Locks the task's session first.
-    pub fn find_task(&mut self, id: &str) -> Result<Option<TaskRow>> {
-        self.tx.lock("SELECT 1 FROM sessions WHERE id = (SELECT session FROM tasks WHERE id = $1)", args![id])?;
+    pub fn peek_task(&mut self, id: &str) -> Result<Option<TaskRow>> {
         self.tx.first(&format!("{SELECT} WHERE id = $1"), args![id])?.as_ref().map(parse).transpose()
+    }
+
+    /// Locks the session of a row that was only peeked at, and gives the row as it then stands.
+    pub fn lock_task(&mut self, row: TaskRow) -> Result<Option<TaskRow>> {
+        if self.lock_session(&row.session)? { self.peek_task(row.id()) } else { Ok(Some(row)) }
+    }
+
+    pub fn find_task(&mut self, id: &str) -> Result<Option<TaskRow>> {
+        if id.is_empty() {
+            return Ok(None);
+        }
+        self.peek_task(id)?.map_or(Ok(None), |row| self.lock_task(row))
     }
 
     pub fn task(&mut self, id: &str) -> Result<TaskRow> {
@@ -91,6 +106,13 @@ impl Ledger<'_, '_> {
 
     pub fn all_active(&mut self) -> Result<Vec<TaskRow>> {
         self.tasks_where("shelf = 0", &[])
+    }
+
+    /// By tenant and kind.
+    pub fn count_active(&mut self) -> Result<Vec<(String, String, i64)>> {
+        let rows =
+            self.tx.query("SELECT tenant, kind, count(*) FROM tasks WHERE shelf = 0 GROUP BY tenant, kind", &[])?;
+        rows.iter().map(|row| Ok((row.text(0)?, row.text(1)?, row.int(2)?))).collect()
     }
 
     /// Those that are active.
@@ -122,25 +144,42 @@ impl Ledger<'_, '_> {
     }
 
     pub(super) fn insert_task(&mut self, row: &TaskRow, request: Option<&str>) -> Result<()> {
-        let sql = "INSERT INTO tasks (id, shelf, slot, owner, parent, worker, wake_at, life, task, facts, tenant, session, seq, kind, request) \
-                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)";
-        self.write_task(sql, row, args![row.session.tenant(), row.session.as_str(), row.seq, &row.task.kind, request])?;
+        let sql = "INSERT INTO tasks (id, shelf, slot, owner, parent, worker, wake_at, life, task, facts, tenant, session, seq, kind, request, runner) \
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)";
+        let stored = self.write_task(
+            sql,
+            row,
+            args![row.session.tenant(), row.session.as_str(), row.seq, &row.task.kind, request, &row.runner],
+        )?;
+        let coordinator = self.coordinator.clone();
+        self.announce(move |hub| {
+            observe::task_started(&stored);
+            // Its caller may have gone before there was a row to note that in.
+            if !stored.life.is_background() && !hub.is_attended(stored.id()) {
+                drop(coordinator.transact(move |ledger| ledger.note_attendance_if_running(stored.id())));
+            }
+        });
         if row.executor() == Executor::Runner {
             // The spawn may overlap the sync: nobody has been told of the task yet.
-            let (coordinator, order) = (self.coordinator.clone(), row.order());
-            self.tx.after_commit(move || coordinator.runner.order(order));
+            self.send_order(row);
         }
         Ok(())
     }
 
     /// For a change that leaves `life` alone. Otherwise use `apply`.
     pub fn save_task(&mut self, row: &TaskRow) -> Result<()> {
+        self.update_task(row).map(drop)
+    }
+
+    pub(super) fn update_task(&mut self, row: &TaskRow) -> Result<Arc<TaskRow>> {
         let sql = "UPDATE tasks SET shelf = $2, slot = $3, owner = $4, parent = $5, worker = $6, wake_at = $7, life = $8, task = $9, \
                    facts = $10 WHERE id = $1";
         self.write_task(sql, row, &[])
     }
 
-    fn write_task(&mut self, sql: &str, row: &TaskRow, more: &[Param]) -> Result<()> {
+    fn write_task(&mut self, sql: &str, row: &TaskRow, more: &[Param]) -> Result<Arc<TaskRow>> {
+        let mut row = row.clone();
+        row.facts.version = stamp_after(row.facts.version);
         let life = serde_json::to_string(&row.life).map_err(|error| Reason::Internal.error(error))?;
         let (task, facts) = (row.task.encode_to_vec(), row.facts.encode_to_vec());
         let slot = row.life.is_running() && row.life.mode == Mode::Background(Why::Requested);
@@ -155,10 +194,13 @@ impl Ledger<'_, '_> {
         self.set_alarm(wake_at);
         if worker == Some("") {
             self.announce(|hub| hub.offers.send_replace(()));
+            self.tell_replicas(|| News::Offer);
         }
-        let row = Arc::new(row.clone());
-        self.announce(move |hub| hub.task_changed(row));
-        Ok(())
+        self.tell_replicas(|| News::Task(row.id().into()));
+        let row = Arc::new(row);
+        let published = row.clone();
+        self.announce(move |hub| hub.task_changed(published));
+        Ok(row)
     }
 
     /// Whoever waits on the task gets `why`.
@@ -167,6 +209,9 @@ impl Ledger<'_, '_> {
         self.tx.execute("DELETE FROM outputs WHERE task = $1", args![row.id()])?;
         self.tx.execute("DELETE FROM tasks WHERE id = $1", args![row.id()])?;
         let id = row.id().to_owned();
+        self.tell_replicas(|| {
+            News::Removed(id.clone(), why.reason.as_str().into(), sidework_output::prefix(&why.message, 400).into())
+        });
         self.announce(move |hub| hub.task_removed(&id, why));
         Ok(())
     }

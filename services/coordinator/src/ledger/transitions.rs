@@ -8,8 +8,9 @@ use super::{
 };
 use crate::{
     kinds::Executor,
-    lifecycle::{Actor, Cause, Event, Phase, Report},
-    notices,
+    lifecycle::{Actor, Cause, Event, Phase, Report, Stop},
+    notices, observe,
+    replicas::News,
 };
 
 impl Ledger<'_, '_> {
@@ -26,6 +27,11 @@ impl Ledger<'_, '_> {
         let (before, stop_before) = (row.life.clone(), row.stop_request());
         let now = row.ended_at.take().map_or(self.now, |at| at.min(self.now));
         row.life = row.life.step(event, now);
+        if let (None, Some(Stop { cause, .. })) = (&before.stop, &row.life.stop) {
+            let asked = matches!(cause.by, Actor::Host | Actor::Agent(_) | Actor::SessionClose | Actor::Shutdown);
+            let who = self.who.clone().filter(|_| asked).unwrap_or(cause.by.name().into());
+            self.audit_as(&who, &row.session, "stop", row.id(), &cause.reason)?;
+        }
         if row.life.stop.is_some() && nobody_will_report(&row) {
             row.life = row.life.step(Event::Reported { report: Report::Stopped, leftovers: false }, self.now);
         }
@@ -33,17 +39,20 @@ impl Ledger<'_, '_> {
         if children.is_empty() && row.facts.worktree.is_none() {
             row.life = row.life.step(Event::Drained, now);
         }
-        if before.is_running() && !row.life.is_running() {
+        let ends = before.is_running() && !row.life.is_running();
+        if ends {
             self.wind_up(&mut row)?;
         }
         if row.life.owes_notification() && !before.owes_notification() {
             self.notify(&mut row)?;
         }
-        self.save_task(&row)?;
-
+        let stored = self.update_task(&row)?;
+        if ends {
+            self.announce(move |_| observe::task_ended(&stored));
+        }
         if row.executor() == Executor::Runner && row.life.is_active() && row.stop_request() != stop_before {
-            let (coordinator, order) = (self.coordinator.clone(), row.order());
-            self.tx.after_commit(move || coordinator.runner.order(order));
+            self.send_order(&row);
+            self.tell_replicas(|| News::Stop(row.id().into()));
         }
         if before.is_active() && !row.life.is_active() && !row.task.parent_task_id.is_empty() {
             self.child_gone(&row.task.parent_task_id)?;
@@ -104,6 +113,10 @@ impl Ledger<'_, '_> {
     fn wind_up(&mut self, row: &mut TaskRow) -> Result<()> {
         row.facts.rights = None;
         self.erase_launch(row);
+        if !self.coordinator.hub.is_attended(row.id()) {
+            // A call on another replica may be dead by now, so it must confirm that it has delivered the ending.
+            row.life = row.life.clone().step(self.caller_left(), self.now);
+        }
         if row.life.caller_is_away() {
             row.facts.tail = row.view.as_ref().map(|view| notices::tail_of(view, notices::TAIL_BYTES));
         }

@@ -105,6 +105,9 @@ impl Ledger<'_, '_> {
         let Some(details) = turn.task.agent_mut() else { return Ok(usage) };
         let mut step = usage;
         step.add(&details.usage.replace(usage).unwrap_or_default(), -1);
+        self.spend(turn.session.tenant(), step.budgeted_tokens())?;
+        let session = turn.session.clone();
+        self.announce(move |_| crate::observe::tokens_used(session.tenant(), step));
         let parent = self.find_task(&turn.task.parent_task_id)?;
         let mut total = self.add_to_tree(turn, &step, true)?;
         for mut ancestor in self.lineage(parent)?.into_iter().filter(|row| row.task.agent().is_some()) {

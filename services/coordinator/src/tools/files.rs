@@ -15,8 +15,12 @@ const UNKNOWN: &str =
 impl Call<'_> {
     /// Notes the call before it acts, so that a repeat gets its result or learns that the outcome is unknown.
     pub(super) async fn once(&self, act: impl Future<Output = Result<CallToolResponse>>) -> Result<CallToolResponse> {
-        let coordinator = &self.caller.coordinator;
-        coordinator.runner.connected().await?;
+        // Waiting for a runner afterwards would turn a call that never began into one whose outcome is unknown.
+        if self.name != "interrupt_agent"
+            && !self.caller.coordinator.runners.all_connected(self.caller.session.tenant())
+        {
+            self.caller.glance("").await?;
+        }
         let key = self.key.clone();
         let earlier = self.caller.transact(move |ledger, caller| {
             ledger.acting_task(caller)?;
@@ -39,16 +43,16 @@ impl Call<'_> {
     pub(super) async fn use_files(&self) -> Result<CallToolResponse> {
         let arguments_json = self.arguments.to_string();
         checks::size("arguments", arguments_json.len(), checks::PROMPT)?;
-        let request =
-            UseFilesRequest { workspace: self.caller.locate("").await?, tool: self.name.into(), arguments_json };
+        let site = self.caller.site("").await?;
+        let request = UseFilesRequest { workspace: site.folder, tool: self.name.into(), arguments_json };
         let coordinator = &self.caller.coordinator;
         let used = if matches!(self.name, "Write" | "Edit") {
-            let sent = tokio::time::timeout(LONG_WORK, coordinator.runner.workspace.clone().use_files(request)).await;
+            let mut workspace = coordinator.runners.reach(&site.runner).await?.workspace.clone();
+            let sent = tokio::time::timeout(LONG_WORK, workspace.use_files(request)).await;
             let Ok(used) = sent else { return Ok(failure(UNKNOWN.into())) };
             used?.into_inner()
         } else {
-            coordinator.runner.connected().await?;
-            ask_runner!(coordinator, workspace.use_files(request), LONG_WORK)?
+            ask_runner!(coordinator, &site.runner, workspace.use_files(request), LONG_WORK)?
         };
         Ok(CallToolResponse { text: used.text, is_error: used.is_error, ..Default::default() })
     }

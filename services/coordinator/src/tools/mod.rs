@@ -80,7 +80,7 @@ pub async fn list_tools(caller: &Caller, request: ListToolsRequest) -> Result<Li
         });
     }
     if let Some(rights) = rights {
-        let external = mcp::list(&caller.coordinator, &rights.workspace).await?.tools;
+        let external = mcp::list(&caller.coordinator, &caller.glance("").await?).await?.tools;
         listing.tools.extend(external.into_iter().filter(|tool| permissions::is_granted(Some(rights), &tool.name)));
     }
     Ok(listing)

@@ -18,6 +18,9 @@ use crate::{
 };
 
 const ALLOW: &str = "Allow";
+/// Builtins that run a substitution even if it is quoted, as in `test -v 'a[$(rm x)]'`.
+const EVALUATING: [&str; 12] =
+    ["test", "[", "[[", "printf", "read", "let", "declare", "typeset", "export", "readonly", "unset", "wait"];
 
 /// The tools of a caller with these rights; the host has `None`.
 pub fn offered<'a>(settings: &'a Settings, rights: Option<&'a Rights>) -> impl Iterator<Item = &'static Entry> + 'a {
@@ -92,9 +95,17 @@ fn command_fits(pattern: &str, command: &str) -> bool {
     let command = command.trim_matches([' ', '\t', '\n']);
     let rest = match pattern.strip_suffix(":*").or(pattern.strip_suffix(" *")) {
         Some(words) => command.strip_prefix(words).filter(|rest| rest.is_empty() || rest.starts_with(' ')),
-        None => pattern.strip_suffix('*').and_then(|start| command.strip_prefix(start)),
+        None => pattern.strip_suffix('*').and_then(|start| {
+            // `git=1 rm x` goes on from `git`, but as an assignment in front of another program.
+            let in_program = start.split(' ').rev().skip(1).all(|word| word.contains('='));
+            let plain =
+                |word: &str| word.chars().all(|character| character.is_alphanumeric() || "-_./".contains(character));
+            command.strip_prefix(start).filter(|rest| !in_program || rest.split([' ', '\t']).next().is_some_and(plain))
+        }),
     };
-    command == pattern || (rest.is_some() && is_one_plain_command(command))
+    let evaluates = command.contains(['$', '`'])
+        && command.split_whitespace().find(|word| !word.contains('=')).is_some_and(|word| EVALUATING.contains(&word));
+    command == pattern || (rest.is_some() && !evaluates && is_one_plain_command(command))
 }
 
 fn is_one_plain_command(command: &str) -> bool {
@@ -213,6 +224,16 @@ mod tests {
         for rest in smuggled {
             assert!(!command_fits("git diff:*", &format!("git diff{rest}")), "{rest}");
         }
+        for (pattern, command) in [
+            ("git*", "git=1 touch x"),
+            ("ls*", "ls[0]=1 touch x"),
+            ("CI=1 npm*", "CI=1 npm=1 touch x"),
+            ("test:*", "test -v 'a[$(touch x)]'"),
+            ("printf:*", "printf -v 'a[`touch x`]' y"),
+        ] {
+            assert!(!command_fits(pattern, command), "{command}");
+        }
+        assert!(command_fits("git*", "git-lfs pull --jobs=2") && command_fits("test:*", "test -e 'a b'"));
         assert!(command_fits("git status", "git status") && !command_fits("git status", "git status -s"));
         assert!(command_fits("npm run t*", "npm run test") && !command_fits("npm run t*", "npm run build"));
     }

@@ -111,6 +111,13 @@ impl Display for Record {
     }
 }
 
+/// For text that more records follow: indents the lines that could pass for its end.
+pub fn defuse(text: &str) -> String {
+    let ends =
+        |line: &str| ["---", "[finished]", "[completed_during_wait]", "[still_running]"].contains(&line.trim_end());
+    text.split_inclusive('\n').flat_map(|line| [if ends(line) { " " } else { "" }, line]).collect()
+}
+
 pub fn paging_hint(task: &Task) -> String {
     format!("TaskOutput with task_id {} and offset 0 reads all of it, a part at a time.", task.task_id)
 }

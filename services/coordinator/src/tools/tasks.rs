@@ -223,7 +223,9 @@ impl Call<'_> {
         let share = (VIEW_BYTES / waited.ended.len().saturating_sub(1).max(1)).max(200);
         let mut ended =
             waited.ended.into_iter().map(|ended| (ended.task.unwrap_or_default(), ended.output.unwrap_or_default()));
-        let describe = |task: &Task, output: &Output| Record::default().task(task).output(task, output);
+        let describe = |task: &Task, output: &Output| {
+            Record::default().task(task).output(task, &Output { text: records::defuse(&output.text), ..output.clone() })
+        };
         let finished = records::join(ended.next().map(|(task, output)| describe(&task, &output)));
         let others = records::join(ended.map(|(task, output)| describe(&task, &notices::tail_of(&output, share))));
         let running = control::list_tasks(self.caller, ListTasksRequest::default()).await?.tasks;

@@ -65,7 +65,9 @@ pub fn read_size(asked: u64) -> u64 {
 
 /// Text on one line, with control characters spelled out, so that it cannot forge a field or move a cursor.
 pub fn one_line(text: &str) -> Cow<'_, str> {
-    let breaks = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{202a}'..='\u{202e}');
+    let breaks = |c: char| {
+        c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
     if !text.contains(breaks) {
         return text.into();
     }

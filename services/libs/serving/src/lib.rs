@@ -1,17 +1,20 @@
 //! What every service does to start and listen: the state folder, guarded sockets, health and reflection.
 
 mod backoff;
-mod crash;
+mod cluster;
+
 mod listen;
 mod state;
 pub mod topics;
+pub mod traces;
 
 pub use backoff::Backoff;
-pub use crash::crash_point;
-pub use listen::{health, reflection, serve_internal, server, unix_listener};
+pub use cluster::{Cluster, Peer, read_pem};
+pub use listen::{Internal, health, reflection, server, tcp_connections, unix_listener};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use sidework_settings::{Settings, Source};
-pub use state::StateDir;
+pub use sidework_crash::crash_point;
+use sidework_settings::{LogFormat, Settings, Source};
+pub use state::{RESTORATION, StateDir};
 
 /// A server-streaming reply.
 pub type Streamed<T> = futures::stream::BoxStream<'static, Result<T, tonic::Status>>;
@@ -28,6 +31,13 @@ pub fn reply_stream<T>(
     Ok(tonic::Response::new(Box::pin(futures::TryStreamExt::err_into(stream))))
 }
 
+/// Keeps work that may take a while off the one thread that serves every call.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> sidework_proto::Result<T> + Send + 'static,
+) -> sidework_proto::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| sidework_proto::Reason::Internal.error(error))?
+}
+
 /// What the launcher hands a service.
 pub struct Setup {
     pub state: StateDir,
@@ -35,6 +45,19 @@ pub struct Setup {
     pub settings: Settings,
     /// To be called once the service listens.
     pub ready: Box<dyn FnOnce() + Send>,
+}
+
+impl Setup {
+    /// The store that belongs to one service.
+    pub fn store(&self, service: &str) -> sidework_store::Location {
+        let store = &self.settings.store;
+        sidework_store::Location {
+            name: service.into(),
+            folder: self.state.path().into(),
+            url: store.url.clone(),
+            connections: store.connections.0 as usize,
+        }
+    }
 }
 
 /// Lifts the limit on open files to its ceiling, and returns the old one for commands to inherit.
@@ -45,11 +68,12 @@ pub fn raise_file_limit() -> nix::Result<(u64, u64)> {
 }
 
 /// Logs to stderr at the level that `SIDEWORK_LOG` names.
-pub fn init_logging() {
+pub fn init_logging(format: LogFormat) {
     use tracing_subscriber::{filter::Targets, prelude::*};
     let level = std::env::var("SIDEWORK_LOG").ok().and_then(|level| level.parse().ok());
     let filter = Targets::new().with_target("sidework", level.unwrap_or(tracing::Level::INFO));
     // A full disk must not turn a log line into a panic.
     let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let layer = if format == LogFormat::Json { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
     tracing_subscriber::registry().with(layer.with_filter(filter)).init();
 }

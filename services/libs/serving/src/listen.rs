@@ -1,16 +1,23 @@
-//! gRPC servers with health and reflection, on sockets that only their own user can reach.
+//! gRPC servers with health and reflection, on sockets that only their own user can reach and on TCP.
 
 use std::{fs, io, os::unix::fs::PermissionsExt, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
-use futures::{Stream, StreamExt};
-use sidework_proto::transport;
-use tokio::net::{UnixListener, UnixStream};
+use futures::{Stream, StreamExt, TryStreamExt};
+use sidework_proto::{Reason, transport};
+use tokio::{
+    net::{TcpStream, UnixListener, UnixStream},
+    sync::watch,
+};
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{service::Routes, transport::Server};
+use tonic::{
+    Request, Status,
+    service::{InterceptorLayer, Routes},
+    transport::{Server, server::TcpIncoming},
+};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::Setup;
+use crate::{Peer, Setup};
 
 pub fn server() -> Server {
     Server::builder()
@@ -30,17 +37,24 @@ pub async fn unix_listener(path: &Path) -> Result<impl Stream<Item = io::Result<
         .with_context(|| format!("cannot listen on {}", path.display()))?;
     fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
     let own = nix::unistd::geteuid().as_raw();
-    Ok(UnixListenerStream::new(listener).filter_map(move |accepted| async move {
-        match accepted {
-            Ok(stream) => stream.peer_cred().is_ok_and(|peer| [0, own].contains(&peer.uid())).then_some(Ok(stream)),
-            Err(error) => {
-                // Out of descriptors, most likely: the connection stays queued, so do not spin on it.
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                None
-            }
+    let trusted = move |stream: &UnixStream| stream.peer_cred().is_ok_and(|peer| [0, own].contains(&peer.uid()));
+    Ok(patiently(UnixListenerStream::new(listener)).try_filter(move |stream| std::future::ready(trusted(stream))))
+}
+
+pub fn tcp_connections(listener: std::net::TcpListener) -> Result<impl Stream<Item = io::Result<TcpStream>>> {
+    listener.set_nonblocking(true)?;
+    Ok(patiently(TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true))))
+}
+
+/// A failure means no descriptors, most likely. The connection stays queued, so it must not be spun on.
+fn patiently<T>(accepted: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
+    accepted.filter_map(|accepted| async move {
+        if let Err(error) = &accepted {
+            tracing::warn!(%error, "cannot accept a connection");
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
-    }))
+        accepted.ok().map(Ok)
+    })
 }
 
 /// Adds reflection, v1 and v1alpha, listing `services`.
@@ -63,12 +77,48 @@ pub async fn health(reporter: &HealthReporter, services: &[&str], serving: bool)
     }
 }
 
-/// Serves `routes` on the internal socket of `role` for ever.
-pub async fn serve_internal(setup: Setup, role: &str, routes: Routes, services: &[&str]) -> Result<()> {
-    let (reporter, health_service) = tonic_health::server::health_reporter();
-    health(&reporter, services, true).await;
-    let routes = reflection(routes, services)?.add_service(health_service);
-    let incoming = unix_listener(&setup.state.socket_of(role)).await?;
-    (setup.ready)();
-    Ok(server().add_routes(routes).serve_with_incoming(incoming).await?)
+/// What the runner and the subagent service serve, to coordinators alone.
+pub struct Internal {
+    pub routes: Routes,
+    pub services: &'static [&'static str],
+    /// From `Cluster::listen`, if the coordinators are elsewhere.
+    pub tcp: Option<(Server, std::net::TcpListener)>,
+    pub serving: watch::Receiver<bool>,
+}
+
+impl Internal {
+    /// `listening` starts once calls can come in. Neither it nor this ever ends, except in failure.
+    pub async fn serve(mut self, setup: Setup, service: &str, listening: impl Future<Output = ()>) -> Result<()> {
+        let (reporter, health_service) = tonic_health::server::health_reporter();
+        health(&reporter, self.services, false).await;
+        let routes = reflection(self.routes, self.services)?.add_service(health_service);
+        let local = server()
+            .add_routes(routes.clone())
+            .serve_with_incoming(unix_listener(&setup.state.socket_of(service)).await?);
+        let remote = async {
+            let Some((server, listener)) = self.tcp else { return std::future::pending().await };
+            let guard = |call: Request<()>| match Peer::Coordinator.made(call.extensions()) {
+                true => Ok(call),
+                false => Err(Status::from(Reason::NotPermitted.error("only a coordinator may call this service"))),
+            };
+            let routes = Routes::from(routes.into_axum_router().layer(InterceptorLayer::new(guard)));
+            anyhow::Ok({ server }.add_routes(routes).serve_with_incoming(tcp_connections(listener)?).await?)
+        };
+        let report_health = async {
+            loop {
+                let serving = *self.serving.borrow_and_update();
+                health(&reporter, self.services, serving).await;
+                if self.serving.changed().await.is_err() {
+                    return std::future::pending().await;
+                }
+            }
+        };
+        (setup.ready)();
+        tokio::select! {
+            served = local => Ok(served?),
+            served = remote => served,
+            () = report_health => Ok(()),
+            () = listening => Ok(()),
+        }
+    }
 }

@@ -10,6 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
+/// A file that marks a state folder as a copy, whose records name processes that are not its own.
+pub const RESTORATION: &str = "backup-id";
+
 #[derive(Clone, Debug)]
 pub struct StateDir(PathBuf);
 
@@ -60,6 +63,11 @@ impl StateDir {
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
             }
         }
+    }
+
+    /// Differs in each backup, and is empty in a folder that never was one.
+    pub fn restoration(&self) -> String {
+        fs::read_to_string(self.join(RESTORATION)).unwrap_or_default()
     }
 
     /// The text of a file that is made once and then kept: the token, or a service's lasting id.

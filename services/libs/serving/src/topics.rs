@@ -32,6 +32,15 @@ impl<T: Default> Topics<T> {
         Subscription { receiver: sender.subscribe(), name: name.into(), senders: self.0.clone() }
     }
 
+    pub fn is_wanted(&self, name: &str) -> bool {
+        lock(&self.0).contains_key(name)
+    }
+
+    /// Those that somebody listens to.
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.0).keys().cloned().collect()
+    }
+
     pub fn publish(&self, name: &str, value: impl FnOnce() -> T) {
         self.modify(name, |current| *current = value());
     }

@@ -9,6 +9,9 @@ pub use load::Source;
 use serde::{Deserialize, Serialize};
 pub use units::{Count, Size, Span};
 
+/// The tenant of the socket and of the state folder's token.
+pub const LOCAL_TENANT: &str = "local";
+
 macro_rules! sections {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty = $default:expr,)* })*) => {$(
         $(#[$doc])*
@@ -38,10 +41,47 @@ sections! {
         models: BTreeMap<String, Model> = BTreeMap::new(),
         subagents: Subagents = Subagents::default(),
         workflows: Workflows = Workflows::default(),
+        cluster: Cluster = Cluster::default(),
+        tenants: BTreeMap<String, Quotas> = BTreeMap::new(),
+        audit: Audit = Audit::default(),
+        metrics: Metrics = Metrics::default(),
+        log: Log = Log::default(),
+        traces: Traces = Traces::default(),
     }
     Server {
         listen: String = "127.0.0.1:7433".into(),
+        tls_cert: String = String::new(),
+        tls_key: String = String::new(),
         private_network: bool = false,
+    }
+    /// How services that run apart find and trust each other.
+    Cluster {
+        credentials: String = String::new(),
+        listen: String = String::new(),
+        coordinators: Vec<String> = Vec::new(),
+        subagents: Vec<String> = Vec::new(),
+        ping: Span = Span::secs(5),
+        lease: Span = Span::secs(30),
+        runner_lost_after: Span = Span::secs(600),
+    }
+    Quotas {
+        max_tasks: Count = Count(1024),
+        max_agents: Count = Count(128),
+        max_sessions: Count = Count(10_000),
+        max_daily_tokens: Count = Count(1_000_000_000),
+    }
+    Audit {
+        retention: Span = Span::secs(90 * 86_400),
+    }
+    Metrics {
+        listen: String = String::new(),
+        private_network: bool = false,
+    }
+    Log {
+        format: LogFormat = LogFormat::Text,
+    }
+    Traces {
+        endpoint: String = String::new(),
     }
     Tasks {
         max_running: Count = Count(256),
@@ -70,6 +110,12 @@ sections! {
     }
     Runner {
         capacity: Count = Count(8192),
+        tenant: String = LOCAL_TENANT.into(),
+        labels: Vec<String> = Vec::new(),
+        listen: String = "0.0.0.0:7435".into(),
+        advertise: String = String::new(),
+        user: String = String::new(),
+        worktrees: String = String::new(),
         cgroup: String = String::new(),
         plugins: Vec<PathBuf> = Vec::new(),
     }
@@ -79,9 +125,11 @@ sections! {
     }
     Store {
         url: String = String::new(),
+        connections: Count = Count(8),
     }
     /// The model loops, which the subagent service runs.
     Subagents {
+        listen: String = "0.0.0.0:7436".into(),
         max_steps: Count = Count(200),
         max_tokens: Count = Count(20_000_000),
         max_tree_steps: Count = Count(5000),
@@ -122,6 +170,13 @@ pub enum OnChange {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Api {
     Openai,
     OpenaiResponses,
@@ -154,10 +209,23 @@ pub fn is_effort(text: &str) -> bool {
 }
 
 impl Settings {
+    /// The server's owner has none unless it sets some.
+    pub fn quotas(&self, tenant: &str) -> Option<Quotas> {
+        self.tenants.get(tenant).cloned().or_else(|| (tenant != LOCAL_TENANT).then(Quotas::default))
+    }
+
     /// The variables that hold provider keys.
     pub fn key_variables(&self) -> Vec<String> {
         let named = self.providers.values().filter_map(|provider| provider.api_key_env.clone());
         named.chain(["ANTHROPIC_API_KEY", "OPENAI_API_KEY"].map(String::from)).collect()
+    }
+}
+
+impl Runner {
+    /// A bare word is a label with an empty value.
+    pub fn label_map(&self) -> BTreeMap<String, String> {
+        let pairs = self.labels.iter().map(|label| label.split_once('=').unwrap_or((label, "")));
+        pairs.map(|(key, value)| (key.trim().into(), value.trim().into())).collect()
     }
 }
 

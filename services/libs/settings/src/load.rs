@@ -87,6 +87,36 @@ fn check(settings: &Settings) -> Result<()> {
             fail!(BadSettings, "mcp_servers.{name} needs a command, and a name of letters, digits, `_` and `-`");
         }
     }
+    let named = settings.tenants.keys().map(|name| ("tenants", name));
+    for (key, name) in named.chain([("runner.tenant", &settings.runner.tenant)]) {
+        if !sidework_proto::id::is_prefix(name) {
+            fail!(BadSettings, "{key}: a tenant's name is up to 32 of a-z, 0-9 and inner hyphens, and {name:?} is not");
+        }
+    }
+    let cluster = &settings.cluster;
+    if settings.server.tls_cert.is_empty() != settings.server.tls_key.is_empty() {
+        fail!(BadSettings, "server.tls_cert and server.tls_key go together; set both or neither");
+    }
+    let addresses = || cluster.coordinators.iter().chain(&cluster.subagents);
+    if cluster.credentials.is_empty() && (addresses().next().is_some() || !cluster.listen.is_empty()) {
+        fail!(
+            BadSettings,
+            "cluster.credentials is not set, and services that run apart need it; `sidework certs` makes the folders"
+        );
+    }
+    let advertised = Some(&settings.runner.advertise).filter(|address| !address.is_empty());
+    for address in addresses().chain(advertised) {
+        if address.contains('/') || address.rsplit_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_err()) {
+            fail!(BadSettings, "{address:?}, in [cluster] or runner.advertise, is not a host:port address");
+        }
+    }
+    for (key, span) in
+        [("ping", cluster.ping), ("lease", cluster.lease), ("runner_lost_after", cluster.runner_lost_after)]
+    {
+        if span.millis() < 50 {
+            fail!(BadSettings, "cluster.{key} must be at least 50ms");
+        }
+    }
     let url = &settings.store.url;
     if !url.is_empty() && !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
         fail!(BadSettings, "store.url must begin with postgres://; leave it unset for SQLite");
@@ -108,6 +138,10 @@ fn setting_of(defaults: &Value, name: &str, text: String) -> Result<Option<(Vec<
     };
     let found = match section {
         "providers" => entry(&["api", "base_url", "api_key_env"]).map(|path| (path, None)),
+        "tenants" => entry(&["max_tasks", "max_agents", "max_sessions", "max_daily_tokens"]).map(|mut path| {
+            path[1] = path[1].replace('_', "-");
+            (path, None)
+        }),
         "models" => entry(&["model", "reasoning_effort", "max_tokens", "context_window"])
             .or_else(|| Some(vec![section.into(), rest.into(), "model".into()]))
             .map(|path| (path, None)),

@@ -17,6 +17,8 @@ const PRAGMAS: &str = "
     PRAGMA journal_size_limit = 33554432;
     SELECT count(*) FROM sqlite_schema;";
 
+const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+
 pub struct Sqlite {
     connection: Connection,
     log: Arc<File>,
@@ -31,7 +33,7 @@ impl Sqlite {
         let _ = File::options().write(true).create_new(true).mode(0o600).open(path);
         let connection = Connection::open(path).map_err(|error| failed(&error))?;
         connection.set_prepared_statement_cache_capacity(128);
-        connection.busy_timeout(Duration::from_secs(2)).map_err(|error| failed(&error))?;
+        connection.busy_timeout(BUSY_PATIENCE).map_err(|error| failed(&error))?;
         connection.execute_batch(PRAGMAS).map_err(|error| failed(&error))?;
         let log = File::open(path.with_extension("db-wal")).map_err(|error| failed(&error))?;
         // A predecessor may have died between a commit and its sync, and a new log is not yet in its folder for good.
@@ -46,9 +48,19 @@ impl Sqlite {
     }
 }
 
+/// Writes one moment of a store, which may be in use, to a new file.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let connection = Connection::open(from).map_err(convert)?;
+    connection.execute("VACUUM INTO ?1", [to.to_string_lossy()]).map(drop).map_err(convert)
+}
+
 impl Database for Sqlite {
     fn begin(&mut self) -> Result<()> {
         self.execute("BEGIN", &[]).map(drop)
+    }
+
+    fn end(&mut self, commit: bool) -> Result<()> {
+        self.execute(if commit { "COMMIT" } else { "ROLLBACK" }, &[]).map(drop)
     }
 
     fn script(&mut self, sql: &str) -> Result<()> {
@@ -82,10 +94,12 @@ impl Database for Sqlite {
         })
     }
 
-    fn scrub(&mut self) {
-        if let Err(error) = self.script("PRAGMA wal_checkpoint(TRUNCATE)") {
-            tracing::warn!(%error, "cannot clear the store's log");
-        }
+    fn scrub(&mut self) -> bool {
+        // A reader, such as a backup, is not waited for. SQLite tells of one in the row, not as an error.
+        let _ = self.connection.busy_timeout(Duration::ZERO);
+        let blocked = self.connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0));
+        let _ = self.connection.busy_timeout(BUSY_PATIENCE);
+        blocked == Ok(0)
     }
 }
 

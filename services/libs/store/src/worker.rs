@@ -1,4 +1,4 @@
-//! The store's thread: groups transactions into commits, and runs what they asked to have run afterwards.
+//! A store thread: groups transactions into commits, and runs what they asked to have run afterwards.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -9,10 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use sidework_proto::{Reason, Result};
 
 use crate::{
     Param, Row,
+    hints::Replicas,
     syncer::{Committed, Flush, Syncer},
 };
 
@@ -27,24 +29,35 @@ type Finish = Box<dyn FnOnce(Result<()>) + Send>;
 pub(crate) type Job = Box<dyn FnOnce(Result<&mut Tx>) -> (bool, Finish) + Send>;
 
 pub(crate) trait Database {
-    fn begin(&mut self) -> Result<()>;
+    fn begin(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn end(&mut self, commit: bool) -> Result<()>;
+    fn prepare_schema(&mut self) -> Result<()> {
+        Ok(())
+    }
     fn script(&mut self, sql: &str) -> Result<()>;
     fn execute(&mut self, sql: &str, params: &[Param]) -> Result<u64>;
     fn query(&mut self, sql: &str, params: &[Param]) -> Result<Vec<Row>>;
     /// Needed only where other processes share the database.
-    fn lock(&mut self, _select: &str, _params: &[Param]) -> Result<()> {
-        Ok(())
+    fn lock(&mut self, _name: &str) -> Result<bool> {
+        Ok(false)
+    }
+    fn replicas(&self) -> Option<&Replicas> {
+        None
     }
     /// What makes the commits so far durable, if committing does not. Another thread may call it.
     fn sync(&self) -> Flush {
         Arc::new(|| {})
     }
-    /// Removes the traces of overwritten values from the files.
-    fn scrub(&mut self) {}
+    /// Removes the traces of overwritten values from the files. False if that must be tried again.
+    fn scrub(&mut self) -> bool {
+        true
+    }
 }
 
 pub struct Tx<'a> {
-    database: &'a mut dyn Database,
+    pub(crate) database: &'a mut dyn Database,
     wrote: bool,
     scrub: bool,
     after_commit: Vec<Hook>,
@@ -72,9 +85,18 @@ impl Tx<'_> {
         Ok(self.query(sql, params)?.into_iter().next())
     }
 
-    /// No other transaction can lock the rows of `select` until this one ends.
-    pub fn lock(&mut self, select: &str, params: &[Param]) -> Result<()> {
-        self.database.lock(select, params)
+    /// Keeps other transactions that lock `name` waiting until this one ends. Says whether one of them may have
+    /// come between what this one has read so far and now.
+    pub fn lock(&mut self, name: &str) -> Result<bool> {
+        self.database.lock(name)
+    }
+
+    /// Gives other replicas one line of text once this transaction has committed.
+    pub fn hint(&mut self, hint: impl FnOnce() -> String) {
+        if let Some(replicas) = self.database.replicas().cloned() {
+            let hint = hint();
+            self.after_sync(move || replicas.tell(hint));
+        }
     }
 
     /// The one number that a query such as a count gives.
@@ -98,31 +120,35 @@ impl Tx<'_> {
     }
 }
 
-pub(crate) fn run(mut database: Box<dyn Database>, queue: Receiver<Job>) {
+pub(crate) fn run(name: &str, mut database: Box<dyn Database>, queue: &Mutex<Receiver<Job>>) {
+    // Transactions that held their locks for a whole group would deadlock with another thread's group.
+    let group = if database.replicas().is_some() { 1 } else { GROUP };
     let (mut scrub_at, syncer) = (None::<Instant>, Syncer::start(database.sync()));
     loop {
+        let queue = queue.lock();
         let next = match scrub_at {
             Some(at) => queue.recv_timeout(at.saturating_duration_since(Instant::now())),
             None => queue.recv().map_err(Into::into),
         };
         match next {
             Ok(job) => {
-                let jobs = std::iter::once(job).chain(queue.try_iter()).take(GROUP).collect();
-                if commit_group(database.as_mut(), &syncer, jobs) {
+                let jobs = std::iter::once(job).chain(queue.try_iter()).take(group).collect();
+                drop(queue);
+                if commit_group(name, database.as_mut(), &syncer, jobs) && database.replicas().is_none() {
                     scrub_at.get_or_insert_with(|| Instant::now() + SCRUB_DELAY);
                 }
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        if scrub_at.take_if(|at| *at <= Instant::now()).is_some() {
-            database.scrub();
+        if scrub_at.take_if(|at| *at <= Instant::now()).is_some() && !database.scrub() {
+            scrub_at = Some(Instant::now() + SCRUB_DELAY);
         }
     }
 }
 
 /// Says whether a scrub was asked for.
-fn commit_group(database: &mut dyn Database, syncer: &Syncer, jobs: Vec<Job>) -> bool {
+fn commit_group(name: &str, database: &mut dyn Database, syncer: &Syncer, jobs: Vec<Job>) -> bool {
     let mut health = database.begin();
     let mut tx = Tx { database, wrote: false, scrub: false, after_commit: Vec::new(), after_sync: Vec::new() };
     let shared = jobs.len() > 1;
@@ -150,11 +176,14 @@ fn commit_group(database: &mut dyn Database, syncer: &Syncer, jobs: Vec<Job>) ->
             (false, false) => Err(Reason::Internal.error("rolled back")),
         });
     }
-    let committed = health.and_then(|()| tx.database.execute("COMMIT", &[]).map(drop));
+    let crash_point = |side| tx.wrote.then(|| sidework_crash::crash_point(format_args!("{name}-{side}-commit")));
+    crash_point("before");
+    let committed = health.and_then(|()| tx.database.end(true));
     if committed.is_ok() {
+        crash_point("after");
         tx.after_commit.into_iter().for_each(|hook| hook());
     } else {
-        let _ = tx.database.execute("ROLLBACK", &[]);
+        let _ = tx.database.end(false);
         tx.after_sync.clear();
     }
     let wrote = tx.wrote && committed.is_ok();

@@ -3,21 +3,26 @@
 use std::sync::{Arc, Mutex};
 
 use sidework_proto::{Reason, Result, fail};
-use sidework_store::{Location, Store, Tx, args};
+use sidework_store::{Hint, Location, Store, Tx, args};
 
 const FIRST: &str = "CREATE TABLE notes (id TEXT PRIMARY KEY, size BIGINT, body BYTEA NOT NULL)";
 const SECOND: &str = "ALTER TABLE notes ADD COLUMN colour TEXT NOT NULL DEFAULT 'red'";
 
-struct Place(tempfile::TempDir, String);
+/// A folder, a name and a number of connections.
+struct Place(tempfile::TempDir, String, usize);
 
 impl Place {
     fn new() -> Place {
-        Place(tempfile::tempdir().unwrap(), sidework_proto::id::unique())
+        Place(tempfile::tempdir().unwrap(), sidework_proto::id::unique(), 1)
     }
 
     async fn open(&self, migrations: &'static [&'static str]) -> Result<Store> {
         let url = std::env::var("SIDEWORK_TEST_POSTGRES").unwrap_or_default();
-        Store::open(Location::choose(&url, self.0.path(), &self.1), migrations).await
+        Store::open(
+            Location { name: self.1.clone(), folder: self.0.path().into(), url, connections: self.2 },
+            migrations,
+        )
+        .await
     }
 }
 
@@ -37,7 +42,7 @@ async fn values_come_back_unchanged_whatever_the_order_of_parameters() {
     let id = "é'); DROP TABLE notes; -- $1";
     let row = store.transact(move |tx| {
         tx.execute("INSERT INTO notes VALUES ($3, $2, $1)", args![&[0, 255, 7][..], i64::MIN, id])?;
-        tx.lock("SELECT 1 FROM notes WHERE id = $1", args![id])?;
+        tx.lock(id)?;
         tx.first("SELECT id, size, body FROM notes WHERE id = $1", args![id])
     });
     let row = row.await.unwrap().unwrap();
@@ -69,7 +74,12 @@ async fn a_failure_undoes_its_own_work_and_hooks_and_nobody_elses() {
     let results = futures::future::join_all(jobs).await;
     assert_eq!(results.iter().map(Result::is_ok).collect::<Vec<_>>(), [true, false, false, true]);
     assert_eq!(ids(&store).await, ["a", "d"]);
-    assert_eq!(*hooks.lock().unwrap(), ["committed a", "committed d", "synced a", "synced d"]);
+    let order = if store.is_shared() {
+        ["committed a", "synced a", "committed d", "synced d"]
+    } else {
+        ["committed a", "committed d", "synced a", "synced d"]
+    };
+    assert_eq!(*hooks.lock().unwrap(), order);
 
     let alone = store.transact(|tx| -> Result<()> {
         add(tx, "e")?;
@@ -96,4 +106,32 @@ async fn a_migration_that_fails_leaves_the_old_format() {
     place.open(&[FIRST]).await.unwrap();
     assert!(place.open(&[FIRST, SECOND, "NOT SQL"]).await.is_err());
     assert!(place.open(&[FIRST]).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_lock_keeps_concurrent_writers_apart_and_hints_reach_only_other_replicas() {
+    let place = Place { 2: 4, ..Place::new() };
+    let first = place.open(&[FIRST]).await.unwrap();
+    let second = if first.is_shared() { place.open(&[FIRST]).await.unwrap() } else { first.clone() };
+    let mut hints = second.hints().unwrap();
+    if let Some(hints) = &mut hints {
+        assert_eq!(hints.recv().await, Some(Hint::Missed));
+    }
+    let count = |turn: usize| {
+        [&second, &first][turn % 2].transact(move |tx| {
+            tx.lock("notes")?;
+            let next = tx.int("SELECT count(*) FROM notes", &[])?;
+            tx.hint(|| (turn % 2).to_string());
+            add(tx, &next.to_string())
+        })
+    };
+    futures::future::try_join_all((0..200).map(count)).await.unwrap();
+    assert_eq!(ids(&second).await.len(), 200);
+    let mut told = 0;
+    while let Some(hints) = hints.as_mut().filter(|_| told < 100) {
+        if let Hint::Told(hint) = hints.recv().await.unwrap() {
+            assert_eq!(hint, "1");
+            told += 1;
+        }
+    }
 }

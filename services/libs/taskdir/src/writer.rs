@@ -3,7 +3,10 @@
 use std::{
     fs::{self, File},
     io::{self, ErrorKind},
-    os::{fd::BorrowedFd, unix::fs::FileExt},
+    os::{
+        fd::BorrowedFd,
+        unix::fs::{FileExt, OpenOptionsExt},
+    },
     path::PathBuf,
 };
 
@@ -173,7 +176,7 @@ impl Writer {
 }
 
 fn create(path: PathBuf) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).open(path)
+    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
 /// The output from `start` to `end`, which must be stored, wherever the ring has put it.

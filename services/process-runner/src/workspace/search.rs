@@ -72,7 +72,7 @@ impl Scope {
     }
 
     fn shown(&self, path: &Path) -> String {
-        path.strip_prefix(&self.root).unwrap_or(path).to_string_lossy().into()
+        sidework_output::one_line(&path.strip_prefix(&self.root).unwrap_or(path).to_string_lossy()).into()
     }
 
     pub fn glob(&self, call: Glob) -> Result<String> {

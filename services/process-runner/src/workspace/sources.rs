@@ -52,8 +52,8 @@ fn within_limit(files: impl Iterator<Item = SourceFile>) -> Vec<SourceFile> {
     files.map(bound).collect()
 }
 
-pub fn definitions(folder: &Path, plugins: &[PathBuf]) -> Vec<SourceFile> {
-    let user = std::env::home_dir().map(|home| home.join(".claude/agents"));
+pub fn definitions(folder: &Path, home: Option<&Path>, plugins: &[PathBuf]) -> Vec<SourceFile> {
+    let user = home.map(|home| home.join(".claude/agents"));
     let project = lineage(folder)
         .into_iter()
         .map(|folder| folder.join(".claude/agents"))
@@ -92,25 +92,24 @@ pub fn instructions(folder: &Path) -> Vec<SourceFile> {
     lineage(folder).into_iter().rev().filter_map(first).map(|path| read(&path, LONGEST_DEFINITION)).collect()
 }
 
-fn workflow_folders(folder: &Path) -> Vec<PathBuf> {
+fn workflow_folders(folder: &Path, home: Option<&Path>) -> Vec<PathBuf> {
     let mut folders: Vec<_> = lineage(folder).into_iter().map(|folder| folder.join(".claude/workflows")).collect();
     folders.extend(std::env::var_os("DSH_HOME").map(|home| Path::new(&home).join("workflows")));
-    folders
-        .extend(std::env::home_dir().map(|home| home.join(".claude/workflows")).filter(|user| !folders.contains(user)));
+    folders.extend(home.map(|home| home.join(".claude/workflows")).filter(|user| !folders.contains(user)));
     folders
 }
 
-pub fn workflows(folder: &Path) -> Vec<SourceFile> {
-    let paths = workflow_folders(folder).into_iter().flat_map(|root| walk(&root, 1, &["js"]));
+pub fn workflows(folder: &Path, home: Option<&Path>) -> Vec<SourceFile> {
+    let paths = workflow_folders(folder, home).into_iter().flat_map(|root| walk(&root, 1, &["js"]));
     within_limit(paths.map(|path| read(&path, LONGEST_SCRIPT)))
 }
 
-pub fn script(folder: &Path, script_path: &str, name: &str) -> Result<SourceFile> {
+pub fn script(folder: &Path, home: Option<&Path>, script_path: &str, name: &str) -> Result<SourceFile> {
     let path = if script_path.is_empty() {
         if name.contains(['/', '\\']) || name.contains("..") {
             fail!(InvalidArgument, "the workflow name {name:?} holds a path; give a plain name, or use script_path");
         }
-        let folders = workflow_folders(folder);
+        let folders = workflow_folders(folder, home);
         let mut saved = folders.iter().flat_map(|root| walk(root, 1, &["js"]));
         let Some(path) = saved.find(|path| path.file_stem().is_some_and(|stem| stem == name)) else {
             let tried: Vec<_> = folders.iter().map(|folder| text_of(folder)).collect();

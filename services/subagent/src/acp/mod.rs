@@ -106,6 +106,9 @@ impl Dialogue<'_> {
 
     async fn open(&mut self, peer: &mut Peer) -> Result<String> {
         let hello = self.call(peer, "initialize", json!({ "protocolVersion": 1, "clientCapabilities": {} })).await?;
+        if hello["protocolVersion"] != 1 {
+            fail!(WrongState, "the agent speaks version {} of ACP, and sidework version 1", hello["protocolVersion"]);
+        }
         let mut params = json!({ "cwd": self.pin.workspace.cwd, "mcpServers": [] });
         match link(&self.entries[..self.reached]).map(|(id, loadable)| (id.to_owned(), loadable)) {
             Some((session_id, true)) => {
@@ -248,10 +251,21 @@ impl Dialogue<'_> {
             self.pin.child_id,
             if input.is_null() { String::new() } else { input.to_string() }
         );
+        let refusal = params["options"].as_array().into_iter().flatten().find(|option| option["kind"] == "reject_once");
+        let decide = |chosen: Option<&Value>| {
+            chosen.or(refusal).map_or(
+                json!({ "outcome": "cancelled" }),
+                |option| json!({ "outcome": "selected", "optionId": option["optionId"] }),
+            )
+        };
+        // A person must be shown all that they are approving.
+        if question.len() > 48 << 10 {
+            return Ok(decide(None));
+        }
         let options =
             labels.iter().map(|label| QuestionOption { label: label.clone(), description: String::new() }).collect();
         let items = vec![QuestionItem {
-            question: prefix(question.trim(), 48 << 10).into(),
+            question: question.trim().into(),
             header: "Permission".into(),
             options,
             multi_select: false,
@@ -274,10 +288,6 @@ impl Dialogue<'_> {
         let label = ended.first().and_then(|ended| ended.task.as_ref()?.question()?.answers.first()?.labels.first());
         let chosen =
             offered.iter().zip(&labels).find(|(_, offered)| Some(*offered) == label).map(|(option, _)| *option);
-        let refusal = params["options"].as_array().into_iter().flatten().find(|option| option["kind"] == "reject_once");
-        Ok(chosen.or(refusal).map_or(
-            json!({ "outcome": "cancelled" }),
-            |option| json!({ "outcome": "selected", "optionId": option["optionId"] }),
-        ))
+        Ok(decide(chosen))
     }
 }

@@ -173,6 +173,12 @@ impl Matter {
 
     fn tools(&self, key: &'static str) -> Result<Option<Vec<String>>, Fault> {
         self.field(key, "a list of tool names", |value| match value {
+            // An open bracket would swallow the entries after it.
+            Value::String(text)
+                if key == "disallowedTools" && text.matches('(').count() > text.matches(')').count() =>
+            {
+                None
+            }
             Value::String(text) => Some(tools::split(text)),
             // YAML cuts `[Agent(a, b)]` at its comma, so the items are joined and cut again.
             Value::Array(items) => {

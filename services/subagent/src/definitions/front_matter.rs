@@ -78,9 +78,16 @@ impl Matter {
                 unclosed
             })
             .collect();
-        let matter = serde_saphyr::from_str(&head).map_or_else(|_| loose(&head), Matter::of);
+        let matter = yaml(&head).map_or_else(|| loose(&head), Matter::of);
         Some(Matter { body: lines.collect::<String>().trim().into(), unclosed, ..matter })
     }
+}
+
+/// Aliases may not make it much larger than its text.
+fn yaml(text: &str) -> Option<Map<String, Value>> {
+    let options =
+        serde_saphyr::options! { budget: serde_saphyr::budget! { max_total_scalar_bytes: 2 * text.len() + 4096 } };
+    serde_saphyr::from_str_with_options(text, options).ok()
 }
 
 fn loose(head: &str) -> Matter {
@@ -104,9 +111,11 @@ fn loose(head: &str) -> Matter {
     let mut matter = Matter::default();
     for (key, text) in fields {
         let Some(key) = key.and_then(known) else { continue };
-        let parsed = serde_saphyr::from_str::<Map<String, Value>>(&format!("key: {text}\n"))
-            .ok()
-            .filter(|parsed| parsed.len() == 1);
+        if matter.fields.contains_key(key) {
+            matter.set(key, Value::Null);
+            continue;
+        }
+        let parsed = yaml(&format!("key: {text}\n")).filter(|parsed| parsed.len() == 1);
         let value = parsed
             .and_then(|mut parsed| parsed.remove("key"))
             .filter(|value| value.is_string() || !PROSE.contains(&key));

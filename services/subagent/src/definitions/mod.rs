@@ -15,7 +15,7 @@ use sidework_proto::{
     v1::{self, ListDefinitionsResponse, Problem},
 };
 
-use crate::service::blocking;
+use sidework_serving::blocking;
 
 pub const FORK: &str = "fork";
 const GENERAL: &str = "general-purpose";
@@ -52,7 +52,7 @@ fn problem(file: &SourceFile, field: &str, message: impl ToString, warning: bool
 
 impl Library {
     pub async fn read(files: Vec<SourceFile>) -> Result<Library> {
-        if files.is_empty() { Ok(Library::parse(files)) } else { blocking(move || Library::parse(files)).await }
+        if files.is_empty() { Ok(Library::parse(files)) } else { blocking(move || Ok(Library::parse(files))).await }
     }
 
     fn parse(files: Vec<SourceFile>) -> Library {

@@ -108,7 +108,7 @@ impl Definition {
     pub fn filter(&self, known: &[String]) -> (ToolFilter, Vec<String>) {
         let entries = self.tools.as_deref().filter(|entries| !entries.iter().any(|entry| entry == "*"));
         let mut filter = ToolFilter { restricted: entries.is_some(), ..ToolFilter::default() };
-        let mut dropped = Vec::new();
+        let (mut dropped, mut idle) = (Vec::new(), Vec::new());
         for entry in entries.unwrap_or_default() {
             let (name, specifier) =
                 entry.split_once('(').map_or((entry.as_str(), None), |(name, rest)| (name, Some(rest)));
@@ -123,8 +123,15 @@ impl Definition {
             // A server that is down now may be back later, so its denial is kept as written.
             filter.deny.extend(mcp_pattern(entry).or((entry == "*").then(|| entry.clone())));
             // Here prose is read the other way: every tool that it mentions is denied.
-            let words = cut(entry, |character| character.is_whitespace() || ",;.".contains(character));
-            for tool in words.into_iter().flat_map(|word| meanings(word.split('(').next().unwrap_or_default(), known)) {
+            let words = entry.split(|character: char| !character.is_alphanumeric() && !"_-".contains(character));
+            // What is in the brackets of `Bash(read x)` is a command, and names no tool.
+            let named = entry.split_once('(').map(|(name, _)| meanings(name, known)).filter(|tools| {
+                !tools.is_empty() && entry.ends_with(')') && cut(entry, char::is_whitespace).len() == 1
+            });
+            let tools =
+                named.unwrap_or_else(|| words.chain([entry.as_str()]).flat_map(|word| meanings(word, known)).collect());
+            idle.extend((tools.is_empty() && mcp_pattern(entry).is_none()).then_some(entry.as_str()));
+            for tool in tools {
                 let doors =
                     BACK_DOORS.iter().filter(|(front, _)| front == tool).flat_map(|(_, back)| meanings(back, known));
                 filter.deny.extend([tool].into_iter().chain(doors).cloned());
@@ -136,7 +143,10 @@ impl Definition {
                 dropped.join(", ")
             )
         });
-        (filter, warning.into_iter().collect())
+        let idle = (!idle.is_empty()).then(|| {
+            format!("These entries of disallowedTools name no tool here, so they deny nothing: {}.", idle.join(", "))
+        });
+        (filter, warning.into_iter().chain(idle).collect())
     }
 }
 

@@ -2,25 +2,22 @@
 
 mod anthropic;
 mod chat;
+mod events;
 mod failure;
 mod responses;
 
 use std::{sync::OnceLock, time::Duration};
 
-use eventsource_stream::Eventsource;
 pub use failure::{Failure, Remedy};
-use futures::StreamExt;
 use serde_json::Value;
 use sidework_settings::Api;
 use tokio::time::timeout;
 
+use self::events::Events;
 use crate::{
     routes::{Endpoint, Route},
     transcript::{Block, Call, Finish, Reply},
 };
-
-/// Far more than any model writes, so that a broken stream cannot fill the memory.
-const LONGEST_STREAM: usize = 128 << 20;
 
 pub struct Tool {
     pub name: String,
@@ -175,29 +172,13 @@ async fn receive(
     stall: Duration,
     on_text: impl Fn(&str),
 ) -> Result<Reply, Failure> {
-    let stalled = |_| {
-        Failure::passing(format!("the provider sent nothing for {} s (subagents.stall_timeout)", stall.as_secs_f64()))
-    };
+    let stalled = |_| events::stalled(stall);
     let response = timeout(stall, request.send()).await.map_err(stalled)?.map_err(Failure::of_transport)?;
     if !response.status().is_success() {
         return Err(timeout(stall, Failure::of_response(response)).await.map_err(stalled)?);
     }
-    // Any bytes count as life, since some servers send only comments while the model thinks.
-    let bytes = futures::stream::try_unfold((response, 0), async |(mut response, received)| {
-        match timeout(stall, response.chunk()).await.map_err(stalled)?.map_err(Failure::of_transport)? {
-            Some(_) if received > LONGEST_STREAM => {
-                Err(Failure::fatal("the provider's reply is longer than 128 MiB".into()))
-            }
-            bytes => Ok(bytes.map(|bytes| (bytes.clone(), (response, received + bytes.len())))),
-        }
-    });
-    let (mut events, mut text) = (std::pin::pin!(bytes.fuse().eventsource().fuse()), String::new());
-    while let Some(event) = events.next().await {
-        let data = match event {
-            Ok(event) => event.data,
-            Err(eventsource_stream::EventStreamError::Transport(failure)) => return Err(failure),
-            Err(_) => return Err(Failure::passing("the provider's reply is not a valid event stream".into())),
-        };
+    let (mut events, mut text) = (Events::new(response, stall), String::new());
+    while let Some(data) = events.next().await? {
         if data.trim() == "[DONE]" {
             break;
         }
@@ -213,7 +194,7 @@ async fn receive(
     }
     let mut reply = format.finish().ok_or_else(|| Failure::passing("the provider's reply was cut off".into()))?;
     // Reading to the end is what lets the connection be used again.
-    let _ = timeout(Duration::from_millis(50), events.count()).await;
+    let _ = timeout(Duration::from_millis(50), async { while let Ok(Some(_)) = events.next().await {} }).await;
     if reply.finish != Finish::Done {
         // A call that was cut short must not run, and reasoning with nothing after it cannot be sent back.
         reply.blocks.retain(|block| matches!(block, Block::Text(_)));

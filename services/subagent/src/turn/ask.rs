@@ -68,11 +68,13 @@ impl Turn<'_> {
                     service.records.extend_draft(&self.pin.child_id, text)
                 }
             };
-            let (cause, asked) =
-                match service.http.complete(&self.endpoint, prompt, self.settings.stall_timeout.0, show).await {
-                    Err(Failure { cause, remedy: Remedy::Retry(asked) }) => (cause, asked),
-                    settled => return Ok(settled),
-                };
+            let began = std::time::SystemTime::now();
+            let replied = service.http.complete(&self.endpoint, prompt, self.settings.stall_timeout.0, show).await;
+            self.claim.trace("ask model", began, ("gen_ai.request.model", &route.name()), replied.is_err());
+            let (cause, asked) = match replied {
+                Err(Failure { cause, remedy: Remedy::Retry(asked) }) => (cause, asked),
+                settled => return Ok(settled),
+            };
             let longest = self.settings.max_retry_delay.0;
             if let Some(asked) = asked.filter(|asked| *asked > longest) {
                 let seconds = asked.as_secs();

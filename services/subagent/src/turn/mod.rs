@@ -205,11 +205,18 @@ impl<'a> Turn<'a> {
 }
 
 impl Tool {
-    fn new(name: String, description: String, schema: &serde_json::Value) -> Tool {
+    fn new(name: String, mut description: String, schema: &serde_json::Value) -> Tool {
+        let mut schema = schema.as_object().cloned().unwrap_or_default();
+        // At the root providers insist on the one and refuse the others. Whoever runs the tool checks the whole schema.
+        schema.insert("type".into(), "object".into());
+        for keyword in ["anyOf", "oneOf", "allOf", "not", "enum"] {
+            description
+                .extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
+        }
         Tool {
             name,
             description,
-            schema: serde_json::value::to_raw_value(schema).expect("a JSON value can be written"),
+            schema: serde_json::value::to_raw_value(&schema).expect("a JSON value can be written"),
         }
     }
 }

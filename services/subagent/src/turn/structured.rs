@@ -23,16 +23,9 @@ pub enum Verdict {
 }
 
 pub fn tool(schema: &Value) -> Tool {
-    let mut description =
-        "Gives your final result. Call it once, when the work is done; your answer counts only in this form."
-            .to_owned();
-    let mut schema = schema.as_object().cloned().unwrap_or_default();
-    // At the root providers insist on the one and refuse the others. The whole schema is still what is checked.
-    schema.insert("type".into(), "object".into());
-    for keyword in ["anyOf", "oneOf", "allOf", "not", "enum"] {
-        description.extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
-    }
-    Tool::new(TOOL.into(), description, &schema.into())
+    let description =
+        "Gives your final result. Call it once, when the work is done; your answer counts only in this form.";
+    Tool::new(TOOL.into(), description.into(), schema)
 }
 
 impl Structured {

@@ -59,12 +59,26 @@ struct Run<'a> {
 
 /// Returns once the run has settled.
 pub async fn run(claim: &Claim) -> Result<()> {
+    // An engine that was killed costs no more than a crash of this service does, unless its script is the cause.
+    for _ in 0..3 {
+        if attempt(claim).await? {
+            return Ok(());
+        }
+    }
+    claim
+        .settle(Outcome::failed("error", "the script's engine keeps dying; check workflows.max_memory"), None)
+        .await
+        .map(drop)
+}
+
+/// False if the engine died.
+async fn attempt(claim: &Claim) -> Result<bool> {
     let (service, settings) = (&claim.service, claim.service.settings.load()?.workflows);
     let launch = service.records.document::<Launch>(&claim.task.task_id).await?;
     let launch = launch.ok_or_else(|| Reason::RecordUnreadable.error("the run's script is no longer stored"))?;
     let (_, body) = meta::read(&launch.script).map_err(|fault| Reason::BadScript.error(fault))?;
     let mut run = Run::open(claim, &launch, settings.max_concurrent.0).await?;
-    let engine = Engine::start(&settings)?;
+    let mut engine = Engine::start(&settings)?;
     let start = json!({ "body": body, "source": launch.source, "args": launch.args, "total": launch.token_budget, "maxAgents": settings.max_agents.0 });
     let mut step = engine.step("start", start).await;
     let outcome = loop {
@@ -80,12 +94,19 @@ pub async fn run(claim: &Claim) -> Result<()> {
         step = engine.step("deliver", json!({ "id": id, "answer": answer, "spent": run.progress.output_tokens })).await;
     };
     run.journal.flush().await?;
+    if engine.has_died {
+        return Ok(false);
+    }
+    drop(engine);
     let under_way = std::mem::take(&mut run.progress.agents_running);
     run.report().await?;
     if under_way > 0 {
         cancel(claim).await?;
     }
-    claim.settle(outcome.map_or_else(|error| Outcome::failed("error", error), Outcome::succeeded), None).await.map(drop)
+    claim
+        .settle(outcome.map_or_else(|error| Outcome::failed("error", error), Outcome::succeeded), None)
+        .await
+        .map(|_| true)
 }
 
 /// Notes the end of the agents that a run leaves unfinished. The coordinator stops them. Returns the run's output.

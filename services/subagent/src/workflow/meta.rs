@@ -56,9 +56,9 @@ fn skip_comments(mut rest: &str) -> &str {
     loop {
         rest = rest.trim_start();
         let end = if rest.starts_with("//") {
-            rest.find(['\n', '\r'])
+            Some(rest.find(['\n', '\r']).unwrap_or(rest.len()))
         } else {
-            rest.strip_prefix("/*").and_then(|inner| inner.find("*/")).map(|at| at + 4)
+            rest.strip_prefix("/*").map(|inner| inner.find("*/").map_or(rest.len(), |at| at + 4))
         };
         let Some(end) = end else { return rest };
         rest = &rest[end..];
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn refuses_whatever_would_have_to_run() {
-        for value in ["name", "f()", "`${x}`", "'a' + 'b'", "[...x]", &"[".repeat(100_000)] {
+        for value in ["name", "f()", "`${x}`", "'a' + 'b'", "[...x]", &"/* ".repeat(1_000_000), &"[".repeat(100_000)] {
             let fault = read(&format!("\nexport const meta = {{ name: 'n', description: {value} }}")).err().unwrap();
             assert!(fault.starts_with("line 2: meta must be a pure literal"), "{fault}");
         }

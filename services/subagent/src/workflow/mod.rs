@@ -3,14 +3,17 @@
 mod calls;
 mod driver;
 mod engine;
+mod interpreter;
 mod journal;
 mod meta;
 
 use std::{collections::BTreeMap, path::Path};
 
 pub use driver::{cancel, run};
+pub use interpreter::{NAME as INTERPRETER_NAME, run as run_interpreter};
 pub use journal::Line;
 use serde::{Deserialize, Serialize};
+use sidework_output::prefix;
 use sidework_proto::{
     Reason, Result, fail, json,
     runner::SourceFile,
@@ -36,7 +39,7 @@ pub async fn prepare(service: &Service, request: PrepareRunRequest) -> Result<Pr
     let (spec, source) = (request.spec.unwrap_or_default(), request.source);
     let faulty = |fault: String| Reason::BadScript.error(format_args!("{source}: {fault}"));
     let (meta, body) = meta::read(&spec.script).map_err(faulty)?;
-    let engine = engine::Engine::start(&service.settings.load()?.workflows)?;
+    let mut engine = engine::Engine::start(&service.settings.load()?.workflows)?;
     engine.check(body, source.clone()).await.map_err(faulty)?;
     let resume_of = Some(spec.resume_from_run_id).filter(|run_id| !run_id.is_empty());
     let mut args = spec
@@ -71,8 +74,8 @@ pub fn listing(files: Vec<SourceFile>) -> ListWorkflowsResponse {
         match if error.is_empty() { meta::read(&text) } else { Err(error) } {
             Ok((meta, _)) => listing.workflows.push(SavedWorkflow {
                 name,
-                description: meta.description,
-                when_to_use: meta.when_to_use,
+                description: prefix(&meta.description, 4096).into(),
+                when_to_use: prefix(&meta.when_to_use, 4096).into(),
                 path,
                 phases: meta.phases,
             }),

@@ -39,10 +39,9 @@ pub async fn get_agent(caller: &Caller, request: GetAgentRequest) -> Result<GetA
 pub async fn list_agents(caller: &Caller, request: ListAgentsRequest) -> Result<ListAgentsResponse> {
     let (limit, before) = (checks::page_size(request.limit, 100)?, checks::page_start(&request.page_token)?);
     let listed = caller.transact(move |ledger, caller| {
-        let rows = ledger.list_agents(&caller.session, request.all_sessions, before, limit + 1)?;
-        let next_page_token =
-            if rows.len() as i64 > limit { rows[rows.len() - 2].seq.to_string() } else { String::new() };
-        let agents = rows.iter().take(limit as usize).map(|row| ledger.describe_agent(row)).collect::<Result<_>>()?;
+        let mut rows = ledger.list_agents(&caller.session, request.all_sessions, before, limit + 1)?;
+        let next_page_token = super::end_page(&mut rows, limit, |last| last.seq.to_string());
+        let agents = rows.iter().map(|row| ledger.describe_agent(row)).collect::<Result<_>>()?;
         Ok(ListAgentsResponse { agents, next_page_token })
     });
     listed.await
@@ -90,17 +89,21 @@ pub async fn delete_agent(caller: &Caller, request: DeleteAgentRequest) -> Resul
     });
     let (agent, row) = released.await?;
     ask_subagents!(caller.coordinator, forget(ForgetRequest { id: row.id().into() }))?;
-    caller.coordinator.transact(move |ledger| ledger.delete_agent(&row)).await?;
+    caller
+        .transact(move |ledger, _| {
+            ledger.delete_agent(&row).and_then(|()| ledger.audit(&row.session(), "delete", row.id(), ""))
+        })
+        .await?;
     Ok(DeleteAgentResponse { agent: Some(agent) })
 }
 
 /// Without `with_tools` no MCP server has to start, and the definitions list no tools.
 pub async fn definitions(caller: &Caller, cwd: &str, with_tools: bool) -> Result<ParseDefinitionsResponse> {
     let coordinator = &caller.coordinator;
-    let folder = caller.locate(cwd).await?;
-    let tools = if with_tools { mcp::all_names(coordinator, &folder).await? } else { Vec::new() };
-    let survey = SurveyRequest { folder, definitions: true, ..Default::default() };
-    let files = ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?.definitions;
+    let site = caller.glance(cwd).await?;
+    let tools = if with_tools { mcp::all_names(coordinator, &site).await? } else { Vec::new() };
+    let survey = SurveyRequest { folder: site.folder, definitions: true, ..Default::default() };
+    let files = ask_runner!(coordinator, &site.runner, workspace.survey(survey), PATIENCE)?.definitions;
     ask_subagents!(coordinator, parse_definitions(ParseDefinitionsRequest { files, tools }))
 }
 

@@ -159,6 +159,7 @@ fn post(
         }
     };
     let message_id = ledger.post_message(&sender.session, &letter.agent_id, &letter.text)?;
+    ledger.audit(&sender.session, "message", &letter.agent_id, "")?;
     let row = ledger.agent(&letter.agent_id)?;
     let response = SendMessageResponse {
         task: Some(turn.to_task()),
@@ -173,28 +174,31 @@ fn post(
 /// Gathers the facts that the subagent service judges by. Returns the row too, whose worktree may be new.
 async fn pass_gate(caller: &Caller, mut row: AgentRow, lineage: Lineage) -> Result<(JudgeResumeResponse, AgentRow)> {
     let coordinator = &caller.coordinator;
+    let mut site = caller.in_session(row.session()).site("").await?;
+    let runner = &site.runner.clone();
     let look = async |row: &AgentRow| {
         let survey =
             SurveyRequest { folder: row.agent.workspace.clone(), git: true, definitions: true, ..Default::default() };
-        present(ask_runner!(coordinator, workspace.survey(survey), PATIENCE))
+        present(ask_runner!(coordinator, runner, workspace.survey(survey), PATIENCE))
     };
     let mut survey = look(&row).await?;
     if let Some(worktree) = row.worktree.clone() {
         if survey.is_none() {
             let add = AddWorktreeRequest { folder: worktree.origin.clone(), name: worktree.name };
-            row.worktree = present(ask_runner!(coordinator, workspace.add_worktree(add), LONG_WORK))?
+            row.worktree = present(ask_runner!(coordinator, runner, workspace.add_worktree(add), LONG_WORK))?
                 .map_or(row.worktree, |added| added.worktree);
             survey = look(&row).await?;
         }
         // Its definition was found from where it was started, and need not be committed.
         let origin = SurveyRequest { folder: worktree.origin, definitions: true, ..Default::default() };
         if let (Some(survey), Some(origin)) =
-            (&mut survey, present(ask_runner!(coordinator, workspace.survey(origin), PATIENCE))?)
+            (&mut survey, present(ask_runner!(coordinator, runner, workspace.survey(origin), PATIENCE))?)
         {
             survey.definitions = origin.definitions;
         }
     }
-    let tools = mcp::all_names(coordinator, &row.agent.workspace).await?;
+    site.folder = row.agent.workspace.clone();
+    let tools = mcp::all_names(coordinator, &site).await?;
     let verdict = ask_subagents!(
         coordinator,
         judge_resume(JudgeResumeRequest { agent_id: row.id().into(), lineage: Some(lineage), survey, tools })

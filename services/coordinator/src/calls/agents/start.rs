@@ -15,7 +15,7 @@ use sidework_serving::crash_point;
 
 use crate::{
     caller::Caller,
-    calls::{start::Start, started::Started},
+    calls::{see_through, site::Site, start::Start, started::Started},
     checks, kinds,
     ledger::{Ledger, admission::Timing, agents::AgentRow, task_row::Rights},
     peers::{LONG_WORK, PATIENCE, ask_runner, ask_subagents},
@@ -36,14 +36,16 @@ pub async fn start(caller: &Caller, start: Start, spec: AgentSpec) -> Result<Sta
     }
     // On a task of its own, so that a caller who hangs up halfway leaves no pin or worktree without an agent.
     let caller = caller.clone();
-    let launch = tokio::spawn(async move {
-        let (agent_id, mut worktree) = (id::draw(kinds::AGENT), None);
-        let started = launch(&caller, start, spec, &agent_id, &mut worktree).await;
+    let launch = see_through(async move {
+        let (agent_id, mut worktree, site) = (id::draw(kinds::AGENT), None, caller.site(&spec.cwd).await?);
+        let runner = site.runner.clone();
+        let started = launch(&caller, site, start, spec, &agent_id, &mut worktree).await;
         if !started.as_ref().is_ok_and(|started| started.watch.row.actor() == agent_id) {
             let _ = caller.coordinator.subagents.client.clone().forget(ForgetRequest { id: agent_id }).await;
             if worktree.is_some() {
                 let _ = ask_runner!(
                     caller.coordinator,
+                    &runner,
                     workspace.prune_worktree(PruneWorktreeRequest { worktree }),
                     LONG_WORK
                 );
@@ -51,7 +53,7 @@ pub async fn start(caller: &Caller, start: Start, spec: AgentSpec) -> Result<Sta
         }
         started
     });
-    launch.await.map_err(|error| sidework_proto::Reason::Internal.error(error))?
+    launch.await
 }
 
 fn check(caller: &Caller, spec: &AgentSpec) -> Result<()> {
@@ -73,16 +75,15 @@ fn check(caller: &Caller, spec: &AgentSpec) -> Result<()> {
 
 async fn launch(
     caller: &Caller,
+    site: Site,
     mut start: Start,
     mut spec: AgentSpec,
     agent_id: &str,
     worktree: &mut Option<Worktree>,
 ) -> Result<Started> {
     let coordinator = &caller.coordinator;
-    let session = caller.transact(|ledger, caller| ledger.session_or_default(&caller.session)).await?;
-    checks::text("cwd", &spec.cwd, checks::PATH)?;
-    let folder = caller.folder(&session.session.workspace, &spec.cwd);
-    let tools = mcp::all_names(coordinator, &folder).await?;
+    let tools = mcp::all_names(coordinator, &site).await?;
+    let Site { runner, folder, session, .. } = site;
     let session_mode = session.session.permission_mode();
     let survey = SurveyRequest {
         folder,
@@ -102,7 +103,7 @@ async fn launch(
             parent_agent_id: caller.rights().map(|rights| rights.agent_id.clone()).unwrap_or_default(),
             session_model: session.session.model,
         }),
-        survey: Some(ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?),
+        survey: Some(ask_runner!(coordinator, &runner, workspace.survey(survey), PATIENCE)?),
         tools,
         one_shot,
     };
@@ -117,10 +118,10 @@ async fn launch(
     let place = &mut request.survey.get_or_insert_default().workspace;
     if plan.worktree {
         let add = AddWorktreeRequest { folder: place.get_or_insert_default().cwd.clone(), name: agent_id.into() };
-        *worktree = ask_runner!(coordinator, workspace.add_worktree(add), LONG_WORK)?.worktree;
+        *worktree = ask_runner!(coordinator, &runner, workspace.add_worktree(add), LONG_WORK)?.worktree;
         let survey =
             SurveyRequest { folder: worktree.clone().unwrap_or_default().cwd, git: true, ..Default::default() };
-        *place = ask_runner!(coordinator, workspace.survey(survey), PATIENCE)?.workspace;
+        *place = ask_runner!(coordinator, &runner, workspace.survey(survey), PATIENCE)?.workspace;
     }
     let workspace = place.get_or_insert_default().cwd.clone();
     if plan.worktree {
