@@ -106,6 +106,7 @@ class Daemon:
 
     async def start(self) -> None:
         with self.log.open("ab") as log:
+            offset = log.tell()
             self.process = await asyncio.create_subprocess_exec(
                 *map(str, self.argv),
                 env=self.env,
@@ -115,12 +116,14 @@ class Daemon:
                 stderr=log,
                 start_new_session=True,
             )
-        self.watcher = asyncio.create_task(self.watch())
+        self.watcher = asyncio.create_task(self.watch(offset))
 
-    async def watch(self) -> None:
+    async def watch(self, offset: int) -> None:
         code = await self.process.wait()
-        last_words = self.log.read_text(errors="replace").splitlines()[-2:]
-        self.history.append(Broke(f"{self.log.stem} exited with {code}: {last_words}"))
+        said = self.log.read_bytes()[offset:].decode(errors="replace")
+        # A service that finds no database at its start says so, and leaves the next try to its supervisor.
+        if "is serving" in said or "sidework: STORE_UNAVAILABLE" not in said:
+            self.history.append(Broke(f"{self.log.stem} exited with {code}: {said.splitlines()[-2:]}"))
         await asyncio.sleep(0.2)
         await self.start()
 
