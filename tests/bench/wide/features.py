@@ -109,6 +109,8 @@ def list_tasks(trial: Trial) -> None:
             break
     while (missing := trial.size - len(stored)) > 0:
         stored[:0] = reversed(trial.ended_tasks([f"echo {trial.word()}" for _ in range(min(missing, 100))], peek=False))
+    # The paging above grows with the size, and leaves the caches cold.
+    trial.host.newest(20)
     with trial.timed():
         listed = trial.host.newest(20)
     expect(listed, *stored[:20])
