@@ -5,6 +5,7 @@ x-confined: &confined
   image: sidework
   pull_policy: never
   restart: unless-stopped
+  stop_grace_period: 10s
   read_only: true
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
@@ -27,7 +28,11 @@ services:
       - -ec
       - |
         sidework certs /authority/certs "$$@"
-        give() { cp --remove-destination /authority/certs/$$1/* /out/$$1 && chown $$2 /out/$$1/*; }
+        give() {
+          chown 0 /out/$$1
+          cp --remove-destination /authority/certs/$$1/* /out/$$1
+          chown $$2 /out/$$1/*
+        }
         give public 10001
         give coordinator 10001
         give subagent 10001
