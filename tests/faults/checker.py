@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from history import (
     FULL_DISK,
+    UNREAD,
     Accepted,
     Acknowledged,
     Broke,
@@ -150,6 +151,8 @@ class Checker:
             if task.kind != "agent" or task.ending.status != "completed" or not self.reads[task.task_id]:
                 continue
             heard = Counter(text(self.reads[task.task_id][-1]).partition("\n")[2].split())
+            commands = [name for name in plan.hears if any(t.kind == "process" for t in self.tasks.get(name, []))]
+            heard.update(commands * heard.pop(UNREAD, 0))
             for name in heard - Counter(plan.hears):
                 yield Violation("told twice", f"the model of {plan.name} was shown {name} {heard[name]} times")
             for name in Counter(plan.hears) - heard:

@@ -207,8 +207,8 @@ class Cluster(Deployment):
             ),
             "partition a runner": (3, on_one(self.network.partition, RUNNERS)),
             "partition a subagent service": (1, on_one(self.network.partition, WORKERS)),
-            "database: restart": (1, on_database("fast")),
-            "database: crash": (1, on_database("immediate")),
+            "database: restart": (3, on_database("fast")),
+            "database: crash": (3, on_database("immediate")),
         }
 
     async def suffer(self, outage: Outage, name: str, seconds: float) -> None:

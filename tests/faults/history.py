@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar
 from sidework import v1
 
 FULL_DISK = "fill the disk"
+UNREAD = "?"
+"""In a model's answer: it was shown a command's ending while the runner, which has the output, was away."""
 
 
 class Ending(NamedTuple):

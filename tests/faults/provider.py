@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from history import UNREAD
+
 Json = dict[str, Any]
 
 KEY = f"sk-{secrets.token_hex(16)}"
@@ -95,6 +97,7 @@ class Provider:
             return False
         shown = " ".join(message["content"] for message in messages if message["role"] in ("user", "tool"))
         heard = re.findall(r"([\w.]+):said", shown)
+        heard += [UNREAD for _ in re.finditer(r"output cannot be read: the runner", shown)]
         writer.write(reply({"content": f"{mark(name)}\n{' '.join(sorted(heard))}"}, "stop"))
         return True
 
