@@ -11,7 +11,7 @@ resources:
 images:
   # Add a newName for the registry that you pushed it to.
   - name: sidework
-    newTag: 0.1.0
+    newTag: 0.2.0
 configMapGenerator:
   # For the coordinators and subagent services. Runners do not read it, since a change would replace their pods.
   - name: settings

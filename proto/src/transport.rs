@@ -43,8 +43,19 @@ pub fn tuned(endpoint: Endpoint) -> Endpoint {
 
 /// Connects at the first call, and again at the first call after a break.
 pub fn unix_channel(socket: PathBuf) -> Channel {
+    unix_channel_from(None, socket)
+}
+
+/// The same, beginning with a connection that is already there.
+pub fn unix_channel_from(mut first: Option<UnixStream>, socket: PathBuf) -> Channel {
     tuned(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async move { connect_unix(&socket).await.map(TokioIo::new) }
+        let (first, socket) = (first.take(), socket.clone());
+        async move {
+            match first {
+                Some(first) => Ok(first),
+                None => connect_unix(&socket).await,
+            }
+            .map(TokioIo::new)
+        }
     }))
 }

@@ -1,25 +1,24 @@
-//! Commands, each measure taken in turns with its floor so that both see the same machine.
+//! Short commands. Each measure is taken in turns with its floor and its peers, so that all see the same machine.
 
-use std::{
-    os::fd::AsFd,
-    process::{Command, Stdio},
-    time::Instant,
-};
+use std::process::{Command, Stdio};
 
-use futures::{StreamExt, TryStreamExt, future::join_all, stream};
-use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
+use futures::{StreamExt, stream};
 use serde_json::json;
+use sidework_client::{Client, Target};
 use sidework_proto::v1::{start_task_request::Spec, *};
 
 use crate::{
-    Samples, row, rpc,
+    Samples,
+    codex::Codex,
+    peers::{Pueue, node, spooler},
+    row,
     support::{calls::*, eventually, server::Server},
 };
 
-const IN_FLIGHT: usize = 16;
-const TRUE: [&str; 3] = ["sh", "-c", "true"];
+pub const IN_FLIGHT: usize = 16;
+pub const TRUE: [&str; 3] = ["sh", "-c", "true"];
 
-fn argv(words: &[&str]) -> StartTaskRequest {
+pub fn argv(words: &[&str]) -> StartTaskRequest {
     request(Spec::Process(ProcessSpec {
         argv: words.iter().map(|word| word.to_string()).collect(),
         ..Default::default()
@@ -27,7 +26,7 @@ fn argv(words: &[&str]) -> StartTaskRequest {
 }
 
 /// With the same small environment that the server's commands get.
-fn bare(server: &Server, words: &[&str]) -> Command {
+pub fn bare(server: &Server, words: &[&str]) -> Command {
     let mut command = server.environ(Command::new(which(words[0])));
     command.args(&words[1..]).stdout(Stdio::null());
     command
@@ -41,163 +40,141 @@ fn which(program: &str) -> std::path::PathBuf {
         .unwrap()
 }
 
-async fn compare(measure: &str, rounds: usize, ours: impl AsyncFn(), mut floor: Command) {
-    let (mut times, mut floors) = (Samples::default(), Samples::default());
-    for _ in 0..rounds / 100 {
-        for _ in 0..100 {
-            times.time(ours()).await;
-        }
-        for _ in 0..100 {
-            assert!(floors.time(async { floor.status() }).await.unwrap().success());
-        }
+pub async fn succeed(mut command: Command, rounds: usize, samples: &mut Samples) {
+    for _ in 0..rounds {
+        assert!(samples.time(async { command.status() }).await.unwrap().success());
     }
-    for percent in [50, 99] {
-        row(&format!("{measure}, p{percent}"), times.percentile(percent), Some(floors.percentile(percent)), "ms");
+}
+
+pub async fn run_true(server: &Server) {
+    assert_eq!(server.run(argv(&TRUE)).await.0.status(), TaskStatus::Completed);
+}
+
+async fn beside_floor(server: &Server, measure: &str, hundreds: usize, ours: impl AsyncFn(), floor: &[&str]) {
+    let [mut times, mut floors] = Default::default();
+    for _ in 0..hundreds {
+        Samples::repeat(&mut times, 100, &ours).await;
+        succeed(bare(server, floor), 100, &mut floors).await;
     }
+    row(measure, "ms", times.median(), Some(floors.median()), &[]);
 }
 
 pub async fn latency() {
     let server = Server::start().await;
-    let start = async || assert_eq!(server.run(argv(&TRUE)).await.0.status(), TaskStatus::Completed);
-    compare("`sh -c true`, start to result", 3000, start, bare(&server, &TRUE)).await;
+    let (codex, pueue) = (Codex::start(&server, false).await, Pueue::start(&server).await);
+    let [mut times, mut floors, mut spoolers, mut codexes, mut pueues]: [Samples; 5] = Default::default();
+    for _ in 0..20 {
+        times.repeat(150, async || run_true(&server).await).await;
+        succeed(bare(&server, &TRUE), 150, &mut floors).await;
+        succeed(spooler(&server, &TRUE), 25, &mut spoolers).await;
+        codexes.repeat(15, async || assert_eq!(codex.run(&TRUE).await, 0)).await;
+        pueues.repeat(1, async || pueue.run("true")).await;
+    }
+    let mut peers =
+        [("task-spooler", spoolers), ("Node", node(&server, "latency", 500)), ("Codex", codexes), ("pueue", pueues)];
+    for percent in [50, 99] {
+        let peers = peers.each_mut().map(|(name, samples)| (*name, samples.percentile(percent)));
+        row(
+            &format!("`sh -c true`, start to result, p{percent}"),
+            "ms",
+            times.percentile(percent),
+            Some(floors.percentile(percent)),
+            &peers,
+        );
+    }
     let tool = async || assert_eq!(server.tool_ok("Bash", json!({ "command": "echo hello" })).await, "hello");
-    compare("The Bash tool, `echo hello`", 1000, tool, bare(&server, &["bash", "-c", "echo hello"])).await;
+    beside_floor(&server, "The Bash tool, `echo hello`, p50", 10, tool, &["bash", "-c", "echo hello"]).await;
+}
+
+/// Does `tasks` in all, on one thread for each in flight.
+fn in_threads<F: FnMut() + Send>(tasks: usize, make: impl Fn() -> F) {
+    std::thread::scope(|scope| {
+        for mut work in (0..IN_FLIGHT).map(|_| make()) {
+            scope.spawn(move || (0..tasks / IN_FLIGHT).for_each(|_| work()));
+        }
+    });
 }
 
 pub async fn throughput() {
-    const TASKS: usize = 3200;
-    let (server, mut times, mut floors) = (Server::start().await, Samples::default(), Samples::default());
+    let server = Server::start().await;
+    let codex = Codex::start(&server, false).await;
+    let [mut times, mut floors, mut spoolers, mut codexes, mut pueues]: [Samples; 5] = Default::default();
+    let succeeding = |mut command: Command| move || assert!(command.status().unwrap().success());
+    succeeding(spooler(&server, &TRUE))();
     for _ in 0..5 {
-        let tasks = stream::iter(0..TASKS).map(|_| server.run(argv(&TRUE))).buffer_unordered(IN_FLIGHT);
-        assert!(times.time(tasks.all(async |(task, _)| task.status() == TaskStatus::Completed)).await);
-        let lane = |mut command: Command| {
-            std::thread::spawn(move || (0..TASKS / IN_FLIGHT).all(|_| command.status().unwrap().success()))
-        };
-        let lanes = async {
-            (0..IN_FLIGHT)
-                .map(|_| lane(bare(&server, &TRUE)))
-                .collect::<Vec<_>>()
-                .into_iter()
-                .all(|lane| lane.join().unwrap())
-        };
-        assert!(floors.time(lanes).await);
+        times.time(stream::iter(0..3200).for_each_concurrent(IN_FLIGHT, |_| run_true(&server))).await;
+        floors.time(async { in_threads(3200, || succeeding(bare(&server, &TRUE))) }).await;
+        spoolers.time(async { in_threads(800, || succeeding(spooler(&server, &TRUE))) }).await;
+        codexes
+            .time(stream::iter(0..160).for_each_concurrent(IN_FLIGHT, async |_| assert_eq!(codex.run(&TRUE).await, 0)))
+            .await;
     }
-    let rate = |samples: &mut Samples| TASKS as f64 * 1000.0 / samples.percentile(50);
-    row("Tasks per second, 16 in flight", rate(&mut times), Some(rate(&mut floors)), "/s");
+    let pueue = Pueue::start(&server).await;
+    pueues.time(async { in_threads(160, || || pueue.run("true")) }).await;
+    let rate = |tasks: f64, mut samples: Samples| tasks * 1000.0 / samples.median();
+    let peers = [
+        ("task-spooler", rate(800.0, spoolers)),
+        ("Node", rate(800.0, node(&server, "throughput", 3))),
+        ("Codex", rate(160.0, codexes)),
+        ("pueue", rate(160.0, pueues)),
+    ];
+    row("Tasks per second, 16 in flight", "/s", rate(3200.0, times), Some(rate(3200.0, floors)), &peers);
 }
 
 pub async fn cli() {
     let server = Server::start().await;
     let run = async || assert!(server.command().args(["run", "true"]).status().unwrap().success());
-    compare("`sidework run true`", 500, run, bare(&server, &TRUE)).await;
+    beside_floor(&server, "`sidework run true`, p50", 5, run, &TRUE).await;
 }
 
 pub async fn stop() {
-    let (server, mut times, mut floors) = (Server::start().await, Samples::default(), Samples::default());
-    let asleep = async |pid: i32| {
-        eventually(
-            async || std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap(),
-            |stat| stat.contains("(sleep) S"),
-        )
-        .await
+    const SLEEP: [&str; 2] = ["sleep", "600"];
+    let server = Server::start().await;
+    let codex = Codex::start(&server, false).await;
+    let [mut times, mut floors, mut codexes]: [Samples; 3] = Default::default();
+    let asleep = async || {
+        let stat = |process: &sidework_proctree::Process| {
+            std::fs::read_to_string(format!("/proc/{}/stat", process.pid)).unwrap_or_default()
+        };
+        eventually(async || server.strays().iter().any(|process| stat(process).contains("(sleep) S")), |asleep| *asleep)
+            .await
     };
     for _ in 0..200 {
-        let task = server.spawn(argv(&["sleep", "600"])).await;
-        asleep(task.process().unwrap().pid).await;
+        let task = server.spawn(argv(&SLEEP)).await;
+        asleep().await;
         assert_eq!(times.time(server.stop(&task.task_id)).await.status(), TaskStatus::Killed);
-        let mut child = bare(&server, &["sleep", "600"]).spawn().unwrap();
-        asleep(child.id() as i32).await;
+        let mut child = bare(&server, &SLEEP).spawn().unwrap();
+        asleep().await;
         floors.time(async { child.kill().and(child.wait()) }).await.unwrap();
+        let (id, _events) = codex.spawn(&SLEEP);
+        asleep().await;
+        codexes.time(codex.stop(&id)).await;
     }
-    row("Stop `sleep`, to the reply, p50", times.percentile(50), Some(floors.percentile(50)), "ms");
+    let peers = [("Codex", codexes.median()), ("Node", node(&server, "stop", 100).median())];
+    row("Stop `sleep`, to the reply, p50", "ms", times.median(), Some(floors.median()), &peers);
 }
 
-pub async fn output() {
-    const BYTES: usize = 256 << 20;
-    let server = Server::start().await;
-    server.git(&format!("base64 -w 79 /dev/urandom | head -c {BYTES} > input; sync input"));
-    let (mut spools, mut follows, mut floors) = (Samples::default(), Samples::default(), Samples::default());
-    let delete = |task_id| rpc!(server, tasks.delete_task, DeleteTaskRequest { task_id });
-    for _ in 0..5 {
-        let (task, output) = spools.time(server.run(argv(&["cat", "input"]))).await;
-        assert_eq!((output.total_bytes, output.dropped_bytes), (BYTES as i64, 0));
-        delete(task.task_id).await.unwrap();
-
-        let events = server.client.run(argv(&["cat", "input"]));
-        let count =
-            events.try_fold((0, None), async |(size, task), event| Ok((size + event.data.len(), event.task.or(task))));
-        let (size, task) = follows.time(count).await.unwrap();
-        assert_eq!(size, BYTES);
-        delete(task.unwrap().task_id).await.unwrap();
-
-        let spool = async {
-            let (file, mut cat) = (
-                std::fs::File::create(server.work("copy")).unwrap(),
-                bare(&server, &["cat", "input"]).stdout(Stdio::piped()).spawn().unwrap(),
-            );
-            let pipe = cat.stdout.take().unwrap();
-            fcntl(pipe.as_fd(), FcntlArg::F_SETPIPE_SZ(1 << 20)).unwrap();
-            while splice(&pipe, None, &file, None, 1 << 20, SpliceFFlags::empty()).unwrap() > 0 {}
-            cat.wait().unwrap()
-        };
-        floors.time(spool).await;
-        std::fs::remove_file(server.work("copy")).unwrap();
+pub async fn floods() {
+    let (server, mut floods) = (Server::start().await, Vec::new());
+    for _ in 0..4 {
+        let (task_id, target) = (server.spawn(argv(&["yes"])).await.task_id, Target::Local(server.state.clone()));
+        let followed = task_id.clone();
+        let follow = async move { Client::connect(&target).await.unwrap().follow(&followed, 0).count().await };
+        let follower = std::thread::spawn(|| {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(follow)
+        });
+        floods.push((task_id, follower));
     }
-    row(
-        "Spool 256 MiB, beside a splice through a 1 MiB pipe",
-        spools.percentile(50),
-        Some(floors.percentile(50)),
-        "ms",
-    );
-    row("Follow 256 MiB live, beside the same", follows.percentile(50), Some(floors.percentile(50)), "ms");
-
-    server.git("mkfifo lines");
-    let task_id = server.spawn(argv(&["cat", "lines"])).await.task_id;
-    let (mut chunks, mut lines) = (Box::pin(server.client.follow(&task_id, 0)), Samples::default());
-    let mut fifo = std::fs::File::options().write(true).open(server.work("lines")).unwrap();
-    for _ in 0..500 {
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-        lines.time(async { (std::io::Write::write_all(&mut fifo, b"a line\n").unwrap(), chunks.next().await) }).await;
+    beside_floor(
+        &server,
+        "`sh -c true` beside four followed `yes` floods, p50",
+        3,
+        async || run_true(&server).await,
+        &TRUE,
+    )
+    .await;
+    for (task_id, follower) in floods {
+        server.stop(&task_id).await;
+        assert!(follower.join().unwrap() > 100);
     }
-    row("A written line reaches a follower, p50", lines.percentile(50), None, "ms");
-}
-
-/// The proportional set size of sidework's own processes, in KiB.
-pub fn footprint(server: &Server) -> f64 {
-    let size = |pid| {
-        let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-        rollup.split_once("Pss:")?.1.split_whitespace().next()?.parse::<f64>().ok()
-    };
-    server
-        .processes()
-        .iter()
-        .filter(|process| process.name.starts_with("sidework"))
-        .filter_map(|process| size(process.pid))
-        .sum()
-}
-
-pub async fn memory() {
-    const TASKS: usize = 1000;
-    let mut server = Server::with(&format!("[tasks]\nmax_running = {TASKS}")).await;
-    server.run(argv(&TRUE)).await;
-    let idle = footprint(&server);
-    row("Memory when idle, all processes (PSS)", idle / 1024.0, None, "MiB");
-    let tasks: Vec<_> = stream::iter(0..TASKS)
-        .map(|_| server.spawn(argv(&["sleep", "600"])))
-        .buffer_unordered(IN_FLIGHT)
-        .collect()
-        .await;
-    row("Memory for each of 1,000 running commands (PSS)", (footprint(&server) - idle) / TASKS as f64, None, "KiB");
-    server.kill_all().await;
-    let began = Instant::now();
-    server.launch().await;
-    assert!(
-        join_all(tasks.iter().map(|task| server.get(&task.task_id))).await.iter().all(|task| task
-            .process()
-            .unwrap()
-            .live_pids
-            .len()
-            == 1)
-    );
-    row("Restart, until all 1,000 are seen alive", began.elapsed().as_secs_f64() * 1000.0, None, "ms");
 }

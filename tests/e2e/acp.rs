@@ -65,3 +65,12 @@ async fn it_is_no_way_around_a_restriction() {
         .unwrap();
     assert_has!(server.try_run(agent("other", "go")).await.unwrap_err(), "NOT_PERMITTED", "plan mode");
 }
+
+#[tokio::test]
+async fn another_version_and_a_request_too_long_to_show_are_refused() {
+    let server = Server::start().await;
+    define(&server, "future", "--future");
+    assert_has!(server.run(agent("future", "go")).await.0.stop_reason, "speaks version 2 of ACP");
+    define(&server, "wordy", "--long");
+    assert_eq!(server.run(agent("wordy", "ask")).await.1.text, "You are wordy. ask reject_once;");
+}

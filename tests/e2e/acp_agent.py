@@ -25,7 +25,7 @@ for line in sys.stdin:
     request = json.loads(line)
     result = {}
     if request["method"] == "initialize":
-        result = {"protocolVersion": 1, "agentCapabilities": {"loadSession": loadable}}
+        result = {"protocolVersion": 2 if "--future" in sys.argv else 1, "agentCapabilities": {"loadSession": loadable}}
     elif request["method"] == "session/new":
         history.write_text("")
         result = {"sessionId": "s"}
@@ -36,10 +36,10 @@ for line in sys.stdin:
         if prompt.endswith("crash"):
             sys.exit("it broke")
         if prompt.endswith("ask"):
-            update(sessionUpdate="tool_call", toolCallId="t", title="Delete it")
+            update(sessionUpdate="tool_call", toolCallId="t", title="Delete it", rawInput="x" * 50_000 * ("--long" in sys.argv))
             kinds = ["allow_once", "reject_once"]
             options = [{"optionId": kind, "name": kind.split("_")[0], "kind": kind} for kind in kinds]
-            asked = {"sessionId": "s", "toolCall": {"title": "Delete it"}, "options": options}
+            asked = {"sessionId": "s", "toolCall": {"toolCallId": "t"}, "options": options}
             send(id="p", method="session/request_permission", params=asked)
             prompt += " " + json.loads(sys.stdin.readline())["result"]["outcome"]["optionId"]
         history.write_text(history.read_text() + prompt + ";")

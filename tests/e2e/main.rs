@@ -3,30 +3,38 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access;
 mod acp;
 mod agent_crashes;
 mod agent_definitions;
 mod agent_faults;
 mod agent_life;
 mod agent_loop;
+mod agent_model;
 mod agent_resume;
 mod agent_tree;
+mod backup;
 mod cli;
 mod commands;
+mod every_commit;
 mod external;
-mod fault_run;
+
 mod file_tools;
 mod input;
+mod limits;
 mod mcp;
 mod notifications;
+mod observing;
 mod output;
 mod questions;
 mod resources;
+mod runners;
 mod serving;
 mod sessions;
 mod stopping;
 mod stored;
 mod survival;
+mod tenants;
 mod tools;
 mod waiting;
 mod workflow_resume;
@@ -45,6 +53,6 @@ mod prelude {
 
     pub use crate::{
         assert_has, rpc,
-        support::{calls::*, provider::*, server::*, *},
+        support::{calls::*, cluster::*, provider::*, server::*, *},
     };
 }

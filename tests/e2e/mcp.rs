@@ -211,3 +211,15 @@ async fn a_subagent_uses_the_mcp_servers_that_its_definition_allows() {
     assert_has!(server.run(agent("it", "go")).await.1.text, "plan mode");
     assert_has!(server.cli(&["doctor"]).await.1, "ok    MCP server box", "FAULT MCP server broken");
 }
+
+#[tokio::test]
+async fn a_provider_is_offered_only_tools_that_it_accepts() {
+    let (server, provider) =
+        scripted_with("anthropic", "[mcp_servers.odd]\ncommand = ['python3', 'odd.py']", |_| Say::text("done")).await;
+    server.write("odd.py", include_str!("mcp_server.py"));
+    server.define("it", "tools: mcp__odd__find_it");
+    assert_eq!(server.run(agent("it", "go")).await.1.text, "done");
+    let tools = provider.last().body["tools"].as_array().cloned().unwrap();
+    assert_eq!((tools.len(), &tools[0]["input_schema"]), (1, &json!({ "type": "object" })));
+    assert_has!(tools[0]["description"], "First. It must also satisfy anyOf");
+}

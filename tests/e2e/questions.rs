@@ -15,7 +15,7 @@ fn ask(items: Vec<QuestionItem>) -> StartTaskRequest {
     request(Spec::Question(QuestionSpec { items }))
 }
 
-fn colour() -> StartTaskRequest {
+pub fn colour() -> StartTaskRequest {
     ask(vec![item("Colour?", &["Red", "Blue"], false)])
 }
 

@@ -122,3 +122,33 @@ async fn the_reminder_after_a_compaction_lists_what_runs_and_is_empty_otherwise(
     server.stop(&task_id).await;
     assert_eq!(reminder().await, "");
 }
+
+#[tokio::test]
+async fn repeats_that_race_a_refusal_all_hear_its_cause() {
+    let server = Server::start().await;
+    for round in 0..10 {
+        let spec = ProcessSpec { cwd: "missing".into(), ..process("true") };
+        let start = StartTaskRequest { request_id: round.to_string(), ..request(Spec::Process(spec)) };
+        for outcome in join_all((0..10).map(|_| server.try_run(start.clone()))).await {
+            assert_eq!(outcome.unwrap_err().reason, Reason::BadDirectory);
+        }
+    }
+}
+
+#[tokio::test]
+async fn in_sqlite_a_reader_only_delays_the_erasing_of_a_secret() {
+    let server = Server::start().await;
+    rpc!(server, sessions.open_session, OpenSessionRequest { env: [("A".into(), "hunter2".into())].into() })
+        .await
+        .unwrap();
+    let reader = server.database("coordinator");
+    reader.execute_batch("BEGIN; SELECT count(*) FROM sessions").unwrap();
+    rpc!(server, sessions.close_session, CloseSessionRequest {}).await.unwrap();
+    // This outlasts the first try.
+    server.run(shell("sleep 1")).await;
+    reader.execute_batch("COMMIT").unwrap();
+    let holds = |name: &str| {
+        std::fs::read(server.state.join(name)).is_ok_and(|bytes| bytes.windows(7).any(|part| part == b"hunter2"))
+    };
+    eventually(async || ["coordinator.db", "coordinator.db-wal"].map(holds), |found| *found == [false; 2]).await;
+}

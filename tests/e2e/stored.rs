@@ -2,13 +2,41 @@
 
 use crate::{prelude::*, workflows};
 
+macro_rules! stored {
+    ($format:literal) => {
+        opens_whole(
+            [
+                include_str!(concat!("stored/", $format, "/coordinator.sql")),
+                include_str!(concat!("stored/", $format, "/subagent.sql")),
+            ],
+            [
+                include_bytes!(concat!("stored/", $format, "/record")),
+                include_bytes!(concat!("stored/", $format, "/output.log")),
+            ],
+        )
+    };
+}
+
 #[tokio::test]
 async fn in_sqlite_the_first_format_opens_whole() {
+    stored!(1).await;
+}
+
+#[tokio::test]
+async fn in_sqlite_the_second_format_opens_whole() {
+    let server = stored!(2).await;
+
+    let holder = sidework_client::Client::connect_remote(&server.address, "fixture", None).await.unwrap();
+    let audit = holder.admin().list_audit(ListAuditRequest::default()).await.unwrap().into_inner().entries;
+    assert_eq!(audit.last().unwrap().detail, "echo stored; exit 3");
+}
+
+async fn opens_whole([coordinator, subagent]: [&str; 2], [record, log]: [&[u8]; 2]) -> Server {
     let provider = Provider::start(|seen| Say::text(seen.all_text())).await;
-    let server = provider.prepare("openai", "[tasks]\nretention = '100years'");
+    let server = provider.prepare("openai", "[tasks]\nretention = '100years'\n[audit]\nretention = '100years'");
     std::fs::create_dir(&server.state).unwrap();
-    server.database("coordinator").execute_batch(include_str!("stored/1/coordinator.sql")).unwrap();
-    server.database("subagent").execute_batch(include_str!("stored/1/subagent.sql")).unwrap();
+    server.database("coordinator").execute_batch(coordinator).unwrap();
+    server.database("subagent").execute_batch(subagent).unwrap();
     let id_of = |kind: &str| -> String {
         server
             .database("coordinator")
@@ -16,8 +44,9 @@ async fn in_sqlite_the_first_format_opens_whole() {
             .unwrap()
     };
     let [command, question, run] = ["process", "question", "workflow"].map(id_of);
-    server.write(&format!("../state/tasks/{command}/record"), include_bytes!("stored/1/record"));
-    server.write(&format!("../state/tasks/{command}/output.log"), include_bytes!("stored/1/output.log"));
+    server.write(&format!("../state/tasks/{command}/record"), record);
+    server.write(&format!("../state/tasks/{command}/output.log"), log);
+    server.write("../state/coordinator-id", "coordinator-00000000");
     let server = server.launched().await;
 
     let (task, output) = server.ended(&command).await;
@@ -29,4 +58,5 @@ async fn in_sqlite_the_first_format_opens_whole() {
     assert_eq!((workflows::finish(&server, resumed).await.1.as_str(), provider.count()), ("\"first answer\"", 0));
     let agents = rpc!(server, agents.list_agents, ListAgentsRequest {}).await.unwrap().agents;
     assert_eq!(server.converse(&agents[0].agent_id, "more").await.1.text, "the first prompt\nfirst answer\nmore");
+    server
 }

@@ -26,7 +26,7 @@ async fn value(server: &Server, body: &str) -> String {
 }
 
 /// Repeats the prompt, fails for `bad`, and holds `slow` back until the latch opens.
-async fn echo(more: &str) -> (Server, Provider, Latch) {
+pub async fn echo(more: &str) -> (Server, Provider, Latch) {
     let latch = Latch::default();
     let held = latch.clone();
     let (server, provider) = scripted_with("openai", more, move |seen| match seen.prompt() {

@@ -1,6 +1,7 @@
 //! What the end-to-end tests and the benchmarks share: the real server in a scratch folder, and a scripted provider.
 
 pub mod calls;
+pub mod cluster;
 pub mod provider;
 pub mod server;
 mod wire;

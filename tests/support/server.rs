@@ -8,7 +8,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use sidework_client::{Client, Target};
+use sidework_client::Client;
 use sidework_proctree::Process;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
@@ -28,6 +28,8 @@ pub struct Server {
     /// A shell line that runs before the server, in the process that becomes it.
     pub preamble: String,
     pub binary: PathBuf,
+    /// Set if it serves TLS.
+    pub authority: Option<PathBuf>,
     launcher: Option<Child>,
     _scratch: tempfile::TempDir,
 }
@@ -51,8 +53,18 @@ impl Server {
         }
         let client = Client::new(sidework_proto::transport::unix_channel(root.join("nowhere")));
         let (state, address, preamble) = (root.join("state"), String::new(), String::new());
-        let server =
-            Server { client, address, root, state, env, preamble, binary: binary(), launcher: None, _scratch: scratch };
+        let server = Server {
+            client,
+            address,
+            root,
+            state,
+            env,
+            preamble,
+            binary: binary(),
+            authority: None,
+            launcher: None,
+            _scratch: scratch,
+        };
         for folder in ["work", "home", "crash"] {
             fs::create_dir(server.root.join(folder)).unwrap();
         }
@@ -107,7 +119,7 @@ impl Server {
         self.address =
             log.split_once("listen=").unwrap_or_else(|| panic!("{log}")).1.split_whitespace().next().unwrap().into();
         let token = fs::read_to_string(self.state.join("token")).unwrap();
-        self.client = Client::connect(&Target::Remote { address: self.address.clone(), token }).await.unwrap();
+        self.client = Client::connect_remote(&self.address, &token, self.authority.as_deref()).await.unwrap();
         self.healthy().await;
     }
 

@@ -13,7 +13,7 @@ use sidework_proto::{
     Reason, Result,
     error::root_cause,
     fail,
-    transport::{connect_unix, tuned, unix_channel},
+    transport::{connect_unix, tuned, unix_channel_from},
 };
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
@@ -61,7 +61,7 @@ impl Client {
     pub async fn connect(target: &Target) -> Result<Client> {
         match target {
             Target::Local(state_dir) => match connect_unix(&state_dir.join(SOCKET)).await {
-                Ok(_) => Ok(Client::new(unix_channel(state_dir.join(SOCKET)))),
+                Ok(first) => Ok(Client::new(unix_channel_from(Some(first), state_dir.join(SOCKET)))),
                 Err(error) => fail!(Unavailable, "no server answers in {}: {error}", state_dir.display()),
             },
             Target::Remote { address, token } => {

@@ -107,13 +107,11 @@ fn or_doubt(coordinator: &Arc<Coordinator>, work: impl Future<Output = Result<()
 }
 
 async fn reread(coordinator: Arc<Coordinator>, task_id: String) -> Result<()> {
-    let wanted = task_id.clone();
+    // One that is only now being stored must not be taken for deleted.
+    let (wanted, stored) = (task_id.clone(), coordinator.hub.is_stored(&task_id));
     match coordinator.transact(move |ledger| ledger.peek_task(&wanted)).await {
         Ok(Some(row)) => coordinator.hub.task_changed(Arc::new(row)),
-        // Unless it has been seen, it may be one that is only now being stored.
-        Ok(None) if coordinator.hub.is_stored(&task_id) => {
-            coordinator.hub.task_removed(&task_id, task_row::not_found(&task_id))
-        }
+        Ok(None) if stored => coordinator.hub.task_removed(&task_id, task_row::not_found(&task_id)),
         Err(error) if error.is_transient() => return Err(error),
         Ok(None) | Err(_) => {}
     }

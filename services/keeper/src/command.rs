@@ -22,7 +22,7 @@ const DRAIN: Duration = Duration::from_millis(250);
 /// A process that has closed the output is usually about to exit, and should not count as left over.
 const STRAGGLE: Duration = Duration::from_millis(20);
 /// A command that ends sooner than this saves everybody the report of its pid.
-const LAZY_REPORT: Duration = Duration::from_millis(10);
+const LAZY_REPORT: Duration = Duration::from_millis(5);
 
 pub struct Command<'a> {
     keeper: &'a mut Keeper,
@@ -234,6 +234,8 @@ impl Command<'_> {
             }
             self.log.publish();
             self.keeper.link.send(Report::Record(self.log.record.clone()));
+            // It is here to stay, so what its spawn needed is worth giving back.
+            sys::trim_heap();
         }
         if let Some(errno) = self.streams.feed() {
             self.keeper.link.send(Report::InputResult(errno));

@@ -92,3 +92,36 @@ impl Link {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn fuzz_orders_arrive_whole_between_any_frames_however_they_are_cut(
+            frames in prop::collection::vec((prop::collection::vec(any::<u8>(), 0..40), any::<bool>()), 0..12),
+            cut in 1..50usize,
+        ) {
+            let folder = tempfile::tempdir().unwrap();
+            let mut link = Link::new(UnixListener::bind(folder.path().join("socket")).unwrap());
+            let mut runner = UnixStream::connect(folder.path().join("socket")).unwrap();
+            link.accept();
+            let input = |data| keeper::Order { order: Some(Order::Input(keeper::Input { data, close: false })) }.encode_to_vec();
+            let bodies: Vec<_> = frames.into_iter().map(|(bytes, valid)| if valid { input(bytes) } else { bytes }).collect();
+            let wire: Vec<u8> = bodies.iter().flat_map(|body| [&(body.len() as u32).to_be_bytes(), &body[..]].concat()).collect();
+            let mut heard = Vec::new();
+            for piece in wire.chunks(cut) {
+                runner.write_all(piece).unwrap();
+                link.receive();
+                heard.extend(std::iter::from_fn(|| link.next_order()));
+            }
+            let sent: Vec<_> = bodies.iter().filter_map(|body| keeper::Order::decode(&body[..]).ok()?.order).collect();
+            prop_assert_eq!((heard, link.received), (sent, Vec::new()));
+        }
+    }
+}

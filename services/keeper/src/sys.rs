@@ -104,3 +104,11 @@ pub fn resize(terminal: BorrowedFd, size: Size) {
     // SAFETY: TIOCSWINSZ reads one `winsize`.
     unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &size) };
 }
+
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only returns free pages to the kernel.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -28,6 +28,10 @@ pub async fn judge(service: &Service, request: JudgeResumeRequest) -> Result<Jud
     // A refusal stands even if it could not be saved.
     outcome?;
     if let Err(error) = saved {
+        // A database that is restarting needs no mending, and the coordinator asks again.
+        if error.is_transient() && !settings.store.url.is_empty() {
+            return Err(error);
+        }
         fail!(
             StoreWriteFailure,
             "the verdict could not be saved ({}), and no setting overrides that; mend the store and send again",

@@ -116,6 +116,9 @@ async fn apply(
         let row = caller.task_in(ledger, &task_id)?;
         check(&row)?;
         let event = event(&row, caller);
+        if matches!(event, Event::Stop { .. }) && row.executor() == Executor::Runner && row.life.is_working() {
+            ledger.linger();
+        }
         ledger.apply(row, event)
     });
     Ok(Watch::new(caller, updates, applied.await?))

@@ -21,8 +21,9 @@ use crate::{
     peers::{GLANCE, PATIENCE, ask_runner},
 };
 
-/// Never fails: a task's status is worth having without its output, so `notice` says what went wrong.
-pub async fn view(coordinator: &Arc<Coordinator>, row: &TaskRow, part: Part, max: usize) -> Output {
+/// A task's status is worth having without its output, so `notice` says what went wrong. Only an outage of the store
+/// is an error, since a repeat will do better and a result must not be handed over empty.
+pub async fn view(coordinator: &Arc<Coordinator>, row: &TaskRow, part: Part, max: usize) -> Result<Output> {
     let whole = |view: &&Output| max == 0 && (part == Part::BothEnds || !view.truncated);
     let view = if let Some(view) = row.view.as_ref().filter(whole) {
         Ok(view.clone())
@@ -37,16 +38,17 @@ pub async fn view(coordinator: &Arc<Coordinator>, row: &TaskRow, part: Part, max
             .transact(move |ledger| ledger.task(&task_id).and_then(|row| ledger.view_output(&row, part, max)))
             .await
     };
-    view.unwrap_or_else(|error| match error.reason {
-        Reason::TaskNotFound if row.facts.launch.is_some() => Output::default(),
-        _ => Output { notice: format!("the output cannot be read: {}", error.message), ..Output::default() },
+    view.or_else(|error| match error.reason {
+        Reason::StoreUnavailable => Err(error),
+        Reason::TaskNotFound if row.facts.launch.is_some() => Ok(Output::default()),
+        _ => Ok(Output { notice: format!("the output cannot be read: {}", error.message), ..Output::default() }),
     })
 }
 
 pub async fn get_task_output(caller: &Caller, request: GetTaskOutputRequest) -> Result<GetTaskOutputResponse> {
     let max = checks::count("max_bytes", request.max_bytes)? as usize;
     let row = caller.task(request.task_id).await?;
-    let output = view(&caller.coordinator, &row, Part::End, max).await;
+    let output = view(&caller.coordinator, &row, Part::End, max).await?;
     Ok(GetTaskOutputResponse { task: Some(caller.coordinator.present(&row)), output: Some(output) })
 }
 

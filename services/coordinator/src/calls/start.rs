@@ -79,7 +79,7 @@ impl Start {
 
 pub async fn start_task(caller: &Caller, request: StartTaskRequest) -> Result<StartTaskResponse> {
     let began = tokio::time::Instant::now();
-    let started = start(caller, request, false).await?;
+    let started = start(caller, request).await?;
     let epoch = if started.watch.row.executor() == Executor::Host { started.watch.row.facts.claim.epoch } else { 0 };
     let (task, output) = started.finish(LONGEST_CALL.saturating_sub(began.elapsed())).await?;
     Ok(StartTaskResponse { task: Some(task), output: Some(output), epoch })
@@ -88,13 +88,12 @@ pub async fn start_task(caller: &Caller, request: StartTaskRequest) -> Result<St
 pub fn run_task(caller: Caller, request: RunTaskRequest) -> impl Stream<Item = Result<RunTaskResponse>> {
     let started = async move {
         let offset = checks::count("offset", request.offset)?;
-        Ok(start(&caller, request.into(), true).await?.stream(offset))
+        Ok(start(&caller, request.into()).await?.stream(offset))
     };
     started.try_flatten_stream()
 }
 
-/// `wants_pid`: the caller shows the task before it ends.
-pub async fn start(caller: &Caller, mut request: StartTaskRequest, wants_pid: bool) -> Result<Started> {
+pub async fn start(caller: &Caller, mut request: StartTaskRequest) -> Result<Started> {
     checks::text("description", &request.description, checks::LINE)?;
     let base_env = checks::base_env(std::mem::take(&mut request.base_env))?;
     request.session_id.clear();
@@ -107,7 +106,7 @@ pub async fn start(caller: &Caller, mut request: StartTaskRequest, wants_pid: bo
         base_env: caller.rights().map_or(base_env, |rights| rights.base_env.clone()),
     };
     match request.spec {
-        Some(Spec::Process(spec)) => start_command(caller, start, spec, wants_pid).await,
+        Some(Spec::Process(spec)) => start_command(caller, start, spec).await,
         // Boxed, so that every command does not carry the room that these need.
         Some(Spec::Agent(spec)) => Box::pin(agents::start(caller, start, spec)).await,
         Some(Spec::Workflow(spec)) => Box::pin(workflows::start(caller, start, spec)).await,
@@ -117,7 +116,7 @@ pub async fn start(caller: &Caller, mut request: StartTaskRequest, wants_pid: bo
     }
 }
 
-async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec, wants_pid: bool) -> Result<Started> {
+async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec) -> Result<Started> {
     checks::process(&mut spec)?;
     if !caller.coordinator.runners.all_connected(caller.session.tenant()) {
         Box::pin(caller.glance("")).await?;
@@ -148,7 +147,8 @@ async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec,
             spec.env = session.env.clone().into_iter().chain(std::mem::take(&mut spec.env)).collect();
             details.cwd = spec.cwd.clone();
             let base_env = if start.base_env.is_empty() { session.base_env.clone() } else { start.base_env };
-            let launch = Launch { spec: Some(spec), base_env, lazy_report: !timing.background && !wants_pid };
+            let launch =
+                Launch { spec: Some(spec), base_env, lazy_report: !timing.background && !details.accepts_input };
             let facts = Facts { launch: Some(launch), boot_id: runner.boot_id.clone(), ..Facts::default() };
             Ok(Draft {
                 id,

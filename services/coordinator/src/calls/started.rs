@@ -62,6 +62,14 @@ impl Started {
         Ok(Started { caller: caller.clone(), watch, attendance })
     }
 
+    /// Whether `outcome` shows that a task which `is_own` was not stored, so that what was prepared for it can go.
+    /// A commit whose answer was lost may have gone through.
+    pub fn never_stored(outcome: &Result<Started>, is_own: impl Fn(&TaskRow) -> bool) -> bool {
+        outcome
+            .as_ref()
+            .map_or_else(|error| error.reason != Reason::StoreUnavailable, |started| !is_own(&started.watch.row))
+    }
+
     pub fn task(&self) -> Task {
         self.caller.coordinator.present(&self.watch.row)
     }
@@ -91,7 +99,7 @@ impl Started {
             return Ok((self.task(), Output::default()));
         }
         let (coordinator, row) = (self.caller.coordinator.clone(), self.watch.row.clone());
-        let view = output::view(&coordinator, &row, Part::BothEnds, 0).await;
+        let view = output::view(&coordinator, &row, Part::BothEnds, 0).await?;
         if let Some(attendance) = &mut self.attendance {
             crash_point("coordinator-before-reply");
             let ended = !row.life.is_running();

@@ -9,7 +9,7 @@ use futures::{
 };
 use sidework_output::{Chunk, Part, Scanner, VIEW_BYTES};
 use sidework_proto::{
-    Result, fail,
+    Reason, Result, fail,
     runner::{AwaitRequest, AwaitResponse},
     time,
     v1::{EndedTask, TaskStatus, WaitForRequest, WaitForResponse, WaitOutcome},
@@ -51,9 +51,10 @@ pub async fn wait_for(caller: &Caller, mut request: WaitForRequest) -> Result<Wa
     let key = Key::new(caller, &request.request_id, &request)?;
     let (earlier, task_ids) = scope(caller, key.clone(), request.task_ids.clone()).await?;
     if let Some(Verdict { mut response, ended }) = earlier {
-        let rows: Vec<_> =
-            join_all(ended.into_iter().map(|task_id| caller.task(task_id))).await.into_iter().flatten().collect();
-        response.ended = with_output(caller, rows.iter().collect()).await;
+        let mut rows = join_all(ended.into_iter().map(|task_id| caller.task(task_id))).await;
+        rows.retain(|row| !row.as_ref().is_err_and(|error| error.reason == Reason::TaskNotFound));
+        let rows = rows.into_iter().collect::<Result<Vec<_>>>()?;
+        response.ended = with_output(caller, rows.iter().collect()).await?;
         return Ok(response);
     }
 
@@ -89,7 +90,7 @@ pub async fn wait_for(caller: &Caller, mut request: WaitForRequest) -> Result<Wa
     });
     (response.matched_line, response.next_offset) = (found.line, found.next_offset as i64);
     response.running = fitting(running.iter().map(|row| caller.coordinator.present(row)), REPLY_BYTES / 4);
-    let reported = with_output(caller, ended.clone()).await;
+    let reported = with_output(caller, ended.clone()).await?;
     ended.truncate(reported.len());
 
     let mut taken: Vec<_> = ended.iter().filter(|row| takes(row)).collect();
@@ -183,13 +184,13 @@ async fn probe(caller: &Caller, watch: &mut Watch, request: &WaitForRequest) -> 
 }
 
 /// As many as fit one reply. The rest stay unreported, for the next wait or their notifications.
-async fn with_output(caller: &Caller, rows: Vec<&TaskRow>) -> Vec<EndedTask> {
+async fn with_output(caller: &Caller, rows: Vec<&TaskRow>) -> Result<Vec<EndedTask>> {
     let max =
         Some(REPLY_BYTES / 2 / rows.len().max(1)).filter(|share| *share < VIEW_BYTES).map_or(0, |share| share.max(256));
     let views: Vec<_> = rows.iter().map(|row| output::view(&caller.coordinator, row, Part::End, max)).collect();
     let ended = rows
         .iter()
-        .zip(join_all(views).await)
+        .zip(try_join_all(views).await?)
         .map(|(row, view)| EndedTask { task: Some(row.to_task()), output: Some(view) });
-    fitting(ended, REPLY_BYTES)
+    Ok(fitting(ended, REPLY_BYTES))
 }

@@ -85,7 +85,7 @@ pub async fn start(caller: &Caller, mut start: Start, mut spec: WorkflowSpec) ->
         ledger.admit(caller, start.key.as_ref(), |ledger, _| check_may_run(ledger, caller, &resume_of).map(|()| draft))
     };
     let started = Started::admit(caller, &run_id, admit).await;
-    if !started.as_ref().is_ok_and(|started| started.watch.row.id() == run_id) {
+    if Started::never_stored(&started, |row| row.id() == run_id) {
         let _ = ask_subagents!(coordinator, forget(ForgetRequest { id: run_id }));
     }
     started

@@ -87,6 +87,11 @@ impl Ledger<'_, '_> {
         Ok(waited)
     }
 
+    /// For a call that goes on to wait for a command's ending, which may come at once.
+    pub fn linger(&mut self) {
+        self.tx.linger();
+    }
+
     pub fn crash_point_after_commit(&mut self, name: &'static str) {
         self.tx.after_commit(move || sidework_serving::crash_point(name));
     }

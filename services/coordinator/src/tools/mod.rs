@@ -221,7 +221,7 @@ impl Call<'_> {
                 Some(sidework_proto::time::to_wire(asked.map_or(max_wait, |asked| asked.min(max_wait))));
         }
         let request = StartTaskRequest { request_id: self.request_id.clone(), spec: Some(spec), ..request };
-        calls::start::start(self.caller, request, self.observer.is_some()).await
+        calls::start::start(self.caller, request).await
     }
 
     /// Waits as `StartTask` does, or for a streaming call as `RunTask` does.

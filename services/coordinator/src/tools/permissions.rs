@@ -199,6 +199,8 @@ async fn seek_approval(call: &Call<'_>, subject: &str) -> Result<Option<CallTool
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::command_fits;
 
     #[test]
@@ -236,5 +238,28 @@ mod tests {
         assert!(command_fits("git*", "git-lfs pull --jobs=2") && command_fits("test:*", "test -e 'a b'"));
         assert!(command_fits("git status", "git status") && !command_fits("git status", "git status -s"));
         assert!(command_fits("npm run t*", "npm run test") && !command_fits("npm run t*", "npm run build"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        /// bash itself says what a line would run. With no PATH it can run nothing but its builtins.
+        #[test]
+        fn fuzz_an_admitted_line_runs_only_the_granted_program(
+            (pattern, program) in prop::sample::select(vec![("probe:*", "probe"), ("probe*", "probe"), ("test *", "test"), ("printf:*", "printf")]),
+            parts in prop::collection::vec(prop::sample::select(vec![
+                " ", " ", " ", "other", " -v ", "'", "\"", "=", "+=", "[0]", "{a,b}", "{", "}", "~", "*", "\t", "\\", "#", ";", "\n", "\r", "&", "!",
+                "'a[$(other)]'", "\"a[`other`]\"", "$(other)", "'\n'", "\u{a0}", "é",
+            ]), 0..6),
+        ) {
+            let command = format!("{program}{}", parts.concat());
+            if command_fits(pattern, &command) {
+                let spy = "PATH=/nonexistent; exec 3>&1 >/dev/null 2>&1; command_not_found_handle() { echo \"$1\" >&3; }; eval \"$0\"";
+                let ran = std::process::Command::new("bash").args(["-c", spy, &command]).output().unwrap().stdout;
+                let ran = String::from_utf8_lossy(&ran);
+                let expected = usize::from(program == "probe");
+                prop_assert!(ran.lines().count() == expected && ran.lines().all(|name| name.starts_with("probe")), "{:?} ran {:?}", command, ran);
+            }
+        }
     }
 }

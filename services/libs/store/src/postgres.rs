@@ -139,7 +139,13 @@ impl Database for Postgres {
     fn end(&mut self, commit: bool) -> Result<()> {
         self.locks.clear();
         let (true, Some(connection)) = (std::mem::take(&mut self.begun), &mut self.connection) else { return Ok(()) };
-        let ended = connection.client.batch_execute(if commit { "COMMIT" } else { "ROLLBACK" });
+        let mut ended = connection.client.batch_execute(if commit { "COMMIT" } else { "ROLLBACK" }).map_err(convert);
+        if sidework_crash::is_armed(format_args!(
+            "{}-unanswered-commit",
+            self.server.schema.trim_start_matches("sidework_")
+        )) {
+            ended = Err(Reason::StoreUnavailable.error("the answer to a commit was lost"));
+        }
         if ended.is_err() {
             self.connection = None;
             if commit {
@@ -147,7 +153,7 @@ impl Database for Postgres {
                 self.replicas.doubt();
             }
         }
-        ended.map_err(convert)
+        ended
     }
 
     fn prepare_schema(&mut self) -> Result<()> {

@@ -23,6 +23,9 @@ const GROUP: usize = 128;
 /// How long deleted secrets may stay in the files, so that a burst of them costs one scrub.
 const SCRUB_DELAY: Duration = Duration::from_millis(500);
 
+/// How long a sync that nobody is in a hurry for waits to be shared with a later one.
+const LINGER: Duration = Duration::from_millis(3);
+
 type Hook = Box<dyn FnOnce() + Send>;
 type Finish = Box<dyn FnOnce(Result<()>) + Send>;
 /// Runs a transaction. Says whether it succeeded, and how to answer once the commit's fate is known.
@@ -60,6 +63,7 @@ pub struct Tx<'a> {
     pub(crate) database: &'a mut dyn Database,
     wrote: bool,
     scrub: bool,
+    unhurried: usize,
     after_commit: Vec<Hook>,
     after_sync: Vec<Hook>,
 }
@@ -114,6 +118,11 @@ impl Tx<'_> {
         self.after_sync.push(Box::new(hook));
     }
 
+    /// Says that its caller will wait for a later commit anyway, and that one may come at once. Then one sync does for both.
+    pub fn linger(&mut self) {
+        self.unhurried += 1;
+    }
+
     /// Asks that what this transaction overwrote leave the files soon, not just the tables.
     pub fn scrub(&mut self) {
         self.scrub = true;
@@ -123,10 +132,10 @@ impl Tx<'_> {
 pub(crate) fn run(name: &str, mut database: Box<dyn Database>, queue: &Mutex<Receiver<Job>>) {
     // Transactions that held their locks for a whole group would deadlock with another thread's group.
     let group = if database.replicas().is_some() { 1 } else { GROUP };
-    let (mut scrub_at, syncer) = (None::<Instant>, Syncer::start(database.sync()));
+    let (mut scrub_at, mut syncer) = (None::<Instant>, Syncer::start(database.sync()));
     loop {
         let queue = queue.lock();
-        let next = match scrub_at {
+        let next = match scrub_at.into_iter().chain(syncer.due()).min() {
             Some(at) => queue.recv_timeout(at.saturating_duration_since(Instant::now())),
             None => queue.recv().map_err(Into::into),
         };
@@ -134,12 +143,15 @@ pub(crate) fn run(name: &str, mut database: Box<dyn Database>, queue: &Mutex<Rec
             Ok(job) => {
                 let jobs = std::iter::once(job).chain(queue.try_iter()).take(group).collect();
                 drop(queue);
-                if commit_group(name, database.as_mut(), &syncer, jobs) && database.replicas().is_none() {
+                if commit_group(name, database.as_mut(), &mut syncer, jobs) && database.replicas().is_none() {
                     scrub_at.get_or_insert_with(|| Instant::now() + SCRUB_DELAY);
                 }
             }
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Disconnected) => return syncer.finish(false),
+        }
+        if syncer.due().is_some_and(|at| at <= Instant::now()) {
+            syncer.finish(false);
         }
         if scrub_at.take_if(|at| *at <= Instant::now()).is_some() && !database.scrub() {
             scrub_at = Some(Instant::now() + SCRUB_DELAY);
@@ -148,9 +160,10 @@ pub(crate) fn run(name: &str, mut database: Box<dyn Database>, queue: &Mutex<Rec
 }
 
 /// Says whether a scrub was asked for.
-fn commit_group(name: &str, database: &mut dyn Database, syncer: &Syncer, jobs: Vec<Job>) -> bool {
+fn commit_group(name: &str, database: &mut dyn Database, syncer: &mut Syncer, jobs: Vec<Job>) -> bool {
     let mut health = database.begin();
-    let mut tx = Tx { database, wrote: false, scrub: false, after_commit: Vec::new(), after_sync: Vec::new() };
+    let mut tx =
+        Tx { database, wrote: false, scrub: false, unhurried: 0, after_commit: Vec::new(), after_sync: Vec::new() };
     let shared = jobs.len() > 1;
     let mut finishes = Vec::with_capacity(jobs.len());
     for job in jobs {
@@ -186,11 +199,15 @@ fn commit_group(name: &str, database: &mut dyn Database, syncer: &Syncer, jobs: 
         let _ = tx.database.end(false);
         tx.after_sync.clear();
     }
-    let wrote = tx.wrote && committed.is_ok();
+    let (wrote, may_linger) =
+        (tx.wrote && committed.is_ok(), tx.unhurried == finishes.len() && tx.database.replicas().is_none());
     let answer = move || {
         tx.after_sync.into_iter().for_each(|hook| hook());
         finishes.into_iter().for_each(|finish| finish(committed.clone()));
     };
-    syncer.finish(Committed { wrote, answer: Box::new(answer) }, shared);
+    syncer.add(Committed { wrote, answer: Box::new(answer) }, LINGER);
+    if !may_linger {
+        syncer.finish(shared);
+    }
     tx.scrub
 }

@@ -44,3 +44,28 @@ pub fn read_record(folder: &Path) -> io::Result<Record> {
 pub fn rewrite_record(folder: &Path, record: &Record) -> io::Result<()> {
     write(&File::options().write(true).create(true).truncate(false).open(folder.join(RECORD))?, record)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn fuzz_a_damaged_record_is_refused_and_never_misread(
+            (task_id, stored_bytes) in (".{0,40}", any::<u64>()),
+            damage in prop::collection::vec((0..120u64, prop::collection::vec(any::<u8>(), 1..9)), 0..3),
+            length in 0..300u64,
+        ) {
+            let (file, record) = (tempfile::tempfile().unwrap(), Record { version: 1, task_id, stored_bytes, ..Record::default() });
+            write(&file, &record).unwrap();
+            prop_assert_eq!(&read(&file).unwrap(), &record);
+            damage.iter().for_each(|(at, bytes)| file.write_all_at(bytes, *at).unwrap());
+            file.set_len(length).unwrap();
+            prop_assert!(read(&file).map_or_else(|error| error.kind() == io::ErrorKind::InvalidData, |read| read == record));
+        }
+    }
+}

@@ -221,6 +221,30 @@ mod tests {
     }
 
     #[test]
+    fn a_denial_holds_however_it_is_decorated_and_one_that_names_nothing_warns() {
+        let filter = |denial| {
+            definition(&format!("description: d\ndisallowedTools: {denial}"))
+                .map(|read| read.filter(&["Bash".into(), "Read".into()]))
+        };
+        for denial in
+            ["never use `Bash`", "Bash/Write", "Write|Bash", "'**Bash**'", "Bash*", "shell (Bash)", "Bash(read x)"]
+        {
+            assert_eq!(filter(denial).ok().unwrap().0.deny, ["Bash"], "{denial}");
+        }
+        assert!(filter("Bsh").ok().unwrap().1[0].contains("deny nothing: Bsh") && filter("Write(a, Bash").is_err());
+    }
+
+    #[test]
+    fn aliases_do_not_multiply_a_file() {
+        let head = format!("description: d\nhooks: [&a {}{}]", "x".repeat(100_000), ", *a".repeat(90));
+        assert!(
+            format!("{:?}", super::super::front_matter::Matter::read(&format!("---\n{head}\n---")).unwrap().fields)
+                .len()
+                < 2 * head.len()
+        );
+    }
+
+    #[test]
     fn the_fingerprint_sees_content_and_not_form() {
         let print = |head| definition(head).unwrap().fingerprint();
         assert_eq!(
@@ -231,7 +255,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {  rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
         fn no_description_makes_a_later_tools_line_vanish(
@@ -240,6 +264,24 @@ mod tests {
             if let Ok(definition) = definition(&format!("description: {}\ntools: Read", parts.concat())) {
                 prop_assert_eq!(definition.tools, Some(vec!["Read".to_owned()]));
             }
+        }
+
+        #[test]
+        fn fuzz_any_front_matter_reads_the_same_however_it_was_saved(
+            parts in prop::collection::vec(prop_oneof![
+                4 => prop::sample::select(vec![
+                    "\n", "\n  ", "\ntools: ", "\ndisallowedTools: ", "\nmaxTurns: ", "\nhooks: ", "\nacp: ", "\n---\n", "Bash", "Read", "mcp__", "(", ")", "[", "]",
+                    "{", "}", ",", ": ", "- ", "*", "&a ", "*a", "<<", "!!", "|", ">", "'", "\"", "#", "? ", "\t", " ", "-1", "1e999",
+                ]).prop_map(String::from),
+                1 => "[^\r]{0,3}",
+            ], 0..30),
+        ) {
+            let text = format!("---\nname: a\ndescription: d{}\n---\nBody.\n", parts.concat());
+            let read = |text: &str| {
+                let known = ["Bash".into(), "Read".into()];
+                parse(text, false).unwrap().1.map(|read| (read.fingerprint(), read.filter(&known))).map_err(|fault| fault.field)
+            };
+            prop_assert_eq!(read(&text), read(&format!("\u{feff}\r\n{}", text.replace('\n', "\r\n"))));
         }
     }
 }

@@ -59,8 +59,7 @@ struct Run<'a> {
 
 /// Returns once the run has settled.
 pub async fn run(claim: &Claim) -> Result<()> {
-    // An engine that was killed costs no more than a crash of this service does, unless its script is the cause.
-    for _ in 0..3 {
+    for _ in 0..super::engine::LIVES {
         if attempt(claim).await? {
             return Ok(());
         }

@@ -52,6 +52,9 @@ impl Step {
     }
 }
 
+/// An engine that is killed is started again, up to this many in all, in case its script is the cause.
+pub const LIVES: usize = 3;
+
 /// Dropping it kills the script.
 pub struct Engine {
     orders: ChildStdin,

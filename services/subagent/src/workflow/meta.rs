@@ -96,6 +96,8 @@ fn as_json5(source: &str) -> Result<String, &'static str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::read;
 
     #[test]
@@ -112,6 +114,22 @@ mod tests {
         for value in ["name", "f()", "`${x}`", "'a' + 'b'", "[...x]", &"/* ".repeat(1_000_000), &"[".repeat(100_000)] {
             let fault = read(&format!("\nexport const meta = {{ name: 'n', description: {value} }}")).err().unwrap();
             assert!(fault.starts_with("line 2: meta must be a pure literal"), "{fault}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn fuzz_any_meta_is_refused_or_leaves_every_line_in_place(
+            parts in prop::collection::vec(prop::sample::select(vec![
+                "a", ":", ",", "{", "}", "[", "]", "'", "\"", "`", "${", "\\", "//", "/*", "*/", "\n", "\r", "é", "\u{2028}", " ", "1", ", b: 'x'",
+            ]), 0..12),
+        ) {
+            let script = format!("export const meta = {{ name: 'n', description: 'd'{} }}\nreturn 1", parts.concat());
+            if let Ok((_, body)) = read(&script) {
+                prop_assert_eq!(body, script.replacen("export", "      ", 1));
+            }
         }
     }
 }

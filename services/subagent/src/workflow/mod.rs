@@ -39,8 +39,17 @@ pub async fn prepare(service: &Service, request: PrepareRunRequest) -> Result<Pr
     let (spec, source) = (request.spec.unwrap_or_default(), request.source);
     let faulty = |fault: String| Reason::BadScript.error(format_args!("{source}: {fault}"));
     let (meta, body) = meta::read(&spec.script).map_err(faulty)?;
-    let mut engine = engine::Engine::start(&service.settings.load()?.workflows)?;
-    engine.check(body, source.clone()).await.map_err(faulty)?;
+    let settings = service.settings.load()?.workflows;
+    for last in (1..=engine::LIVES).map(|life| life == engine::LIVES) {
+        let mut engine = engine::Engine::start(&settings)?;
+        match engine.check(body.clone(), source.clone()).await {
+            Err(_) if engine.has_died && !last => {}
+            checked => {
+                checked.map_err(faulty)?;
+                break;
+            }
+        }
+    }
     let resume_of = Some(spec.resume_from_run_id).filter(|run_id| !run_id.is_empty());
     let mut args = spec
         .args

@@ -40,7 +40,7 @@ pub async fn start(caller: &Caller, start: Start, spec: AgentSpec) -> Result<Sta
         let (agent_id, mut worktree, site) = (id::draw(kinds::AGENT), None, caller.site(&spec.cwd).await?);
         let runner = site.runner.clone();
         let started = launch(&caller, site, start, spec, &agent_id, &mut worktree).await;
-        if !started.as_ref().is_ok_and(|started| started.watch.row.actor() == agent_id) {
+        if Started::never_stored(&started, |row| row.actor() == agent_id) {
             let _ = caller.coordinator.subagents.client.clone().forget(ForgetRequest { id: agent_id }).await;
             if worktree.is_some() {
                 let _ = ask_runner!(
