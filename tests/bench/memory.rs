@@ -56,7 +56,7 @@ pub async fn memory() {
         .await;
     let each = (footprint(&server) - idle) / MANY as f64;
     stream::iter(0..MANY)
-        .for_each_concurrent(IN_FLIGHT, async |_| drop(codex.spawn(&["sleep", "600"]).1.recv().await))
+        .for_each_concurrent(IN_FLIGHT, async |_| assert!(codex.spawn(&["sleep", "600"]).1.recv().await.is_some()))
         .await;
     row(
         "Memory for each of 1,000 running commands (PSS)",

@@ -22,7 +22,8 @@ async fn a_start_past_a_limit_of_size_is_refused() {
     let (server, _provider) = confined("", |_| Say::text("done")).await;
     let with_agent = |spec| request(Spec::Agent(AgentSpec { prompt: "go".into(), ..spec }));
     let run = |spec| request(Spec::Workflow(spec));
-    let cases: [(&str, usize, &dyn Fn(String) -> StartTaskRequest); 16] = [
+    type Make<'a> = &'a dyn Fn(String) -> StartTaskRequest;
+    let cases: [(&str, usize, Make); 16] = [
         ("request_id", 256, &|request_id| StartTaskRequest { request_id, ..shell("true") }),
         ("session_id", 256, &|session_id| StartTaskRequest { session_id, ..shell("true") }),
         ("description", 1024, &|description| StartTaskRequest { description, ..shell("true") }),

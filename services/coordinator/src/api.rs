@@ -11,7 +11,10 @@ use crate::{
     Coordinator,
     access::{Identity, Need},
     caller::Caller,
-    calls::{admin, agents, control, diagnose, output, questions, sessions, start, wait, workers, workflows},
+    calls::{
+        admin, agents, control, diagnose, notifications, output, questions, sessions, shutdown, start, wait, workers,
+        workflows,
+    },
     observe, tools,
 };
 
@@ -93,10 +96,10 @@ services! {
         Act close_session(CloseSessionRequest) -> CloseSessionResponse = sessions::close_session;
         Look list_sessions(ListSessionsRequest) -> ListSessionsResponse = sessions::list_sessions;
         Look get_reminder(GetReminderRequest) -> GetReminderResponse = sessions::get_reminder;
-        Look list_notifications(ListNotificationsRequest) -> ListNotificationsResponse = sessions::list_notifications;
-        Receive ack_notifications(AckNotificationsRequest) -> AckNotificationsResponse = sessions::ack_notifications;
+        Look list_notifications(ListNotificationsRequest) -> ListNotificationsResponse = notifications::list_notifications;
+        Receive ack_notifications(AckNotificationsRequest) -> AckNotificationsResponse = notifications::ack_notifications;
     } streams {
-        Look watch_notifications(WatchNotificationsRequest) -> WatchNotificationsStream<WatchNotificationsResponse> = sessions::watch_notifications;
+        Look watch_notifications(WatchNotificationsRequest) -> WatchNotificationsStream<WatchNotificationsResponse> = notifications::watch_notifications;
     }
     tool_service_server::{ToolService, ToolServiceServer} {
         Look list_tools(ListToolsRequest) -> ListToolsResponse = tools::list_tools;
@@ -137,7 +140,7 @@ services! {
         Work watch_claim(WatchClaimRequest) -> WatchClaimStream<WatchClaimResponse> = workers::watch_claim;
     }
     server_service_server::{ServerService, ServerServiceServer} {
-        Own shutdown(ShutdownRequest) -> ShutdownResponse = sessions::shutdown;
+        Own shutdown(ShutdownRequest) -> ShutdownResponse = shutdown::shutdown;
         Operate diagnose(DiagnoseRequest) -> DiagnoseResponse = diagnose::diagnose;
     } streams {}
     admin_service_server::{AdminService, AdminServiceServer} {

@@ -72,7 +72,7 @@ pub async fn run(setup: Setup, tcp: Option<std::net::TcpListener>) -> anyhow::Re
     tokio::spawn(timers::run(coordinator.clone()));
     let signalled = async {
         shutdown_signal.recv().await;
-        calls::sessions::shut_down(&coordinator, false).await?;
+        calls::shutdown::shut_down(&coordinator, false).await?;
         std::future::pending().await
     };
     tokio::select! {

@@ -102,7 +102,9 @@ fn hear(coordinator: &Arc<Coordinator>, news: News) {
 fn or_doubt(coordinator: &Arc<Coordinator>, work: impl Future<Output = Result<()>> + Send + 'static) {
     let coordinator = coordinator.clone();
     tokio::spawn(async move {
-        work.await.inspect_err(|error| error.is_transient().then(|| coordinator.replica.doubt()).unwrap_or(()))
+        if work.await.is_err_and(|error| error.is_transient()) {
+            coordinator.replica.doubt();
+        }
     });
 }
 

@@ -40,7 +40,9 @@ impl Link {
     }
 
     fn send(&self, order: SuperviseRequest) {
-        let _ = self.orders.upgrade().map(|orders| orders.send(order));
+        if let Some(orders) = self.orders.upgrade() {
+            let _ = orders.send(order);
+        }
     }
 }
 

@@ -54,6 +54,10 @@ impl Command<'_> {
                 log.record.shell = Some(sidework_proctree::identify(shell));
                 log.record.pipe_inode = streams.pipe_inode();
                 log.publish();
+                if order.lazy_report {
+                    // Now, while nothing else has work. Right after the exit it would hold up that news.
+                    keeper.prepare_spare();
+                }
                 let command = Command {
                     keeper,
                     log,

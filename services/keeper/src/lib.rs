@@ -10,7 +10,11 @@ mod spawn;
 mod streams;
 mod sys;
 
-use std::{fs, io, os::unix::net::UnixListener, path::Path};
+use std::{
+    fs, io,
+    os::unix::net::UnixListener,
+    path::{Path, PathBuf},
+};
 
 use nix::sys::{
     signal::{SigSet, Signal},
@@ -30,6 +34,8 @@ struct Keeper {
     nursery: ProcessId,
     link: Link,
     child_exits: SignalFd,
+    /// The next command's files.
+    spare: Option<Writer>,
 }
 
 impl Keeper {
@@ -41,21 +47,28 @@ impl Keeper {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         let child_exits = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)?;
         let id = sidework_proctree::identify(std::process::id() as i32);
-        Ok(Keeper { id, nursery, link: Link::new(UnixListener::bind(keeper_socket(&id))?), child_exits })
+        Ok(Keeper { id, nursery, link: Link::new(UnixListener::bind(keeper_socket(&id))?), child_exits, spare: None })
     }
 
     /// Keeps one command after another, until it is idle and has no runner.
     fn serve(mut self) {
-        let socket = keeper_socket(&self.id);
-        let spare = socket.with_extension("spare");
         loop {
-            // Making the files ahead of need keeps that out of a command's start.
-            let prepared = Writer::prepare(spare.clone());
+            self.prepare_spare();
             let Some(spawn) = self.link.await_spawn() else { break };
-            self.keep(prepared.or_else(|_| Writer::prepare(spare.clone())), spawn);
+            let prepared = self.spare.take().map_or_else(|| Writer::prepare(self.spare_folder()), Ok);
+            self.keep(prepared, spawn);
         }
-        let _ = fs::remove_dir_all(spare);
-        let _ = fs::remove_file(socket);
+        let _ = fs::remove_dir_all(self.spare_folder());
+        let _ = fs::remove_file(keeper_socket(&self.id));
+    }
+
+    fn spare_folder(&self) -> PathBuf {
+        keeper_socket(&self.id).with_extension("spare")
+    }
+
+    /// Making the files ahead of need keeps that out of a command's start.
+    fn prepare_spare(&mut self) {
+        self.spare = self.spare.take().or_else(|| Writer::prepare(self.spare_folder()).ok());
     }
 
     fn keep(&mut self, prepared: io::Result<Writer>, spawn: Spawn) {

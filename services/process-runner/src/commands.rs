@@ -42,8 +42,7 @@ pub struct Commands {
     pub budget: Budget,
     pub live: Mutex<HashMap<String, Arc<Command>>>,
     pub coordinators: Coordinators,
-    /// When a command was last asked for.
-    pub last_start: Mutex<Option<std::time::Instant>>,
+
     /// The tasks last deleted, whose start another coordinator may still have on its way.
     pub deleted: Mutex<VecDeque<String>>,
 }
@@ -114,7 +113,7 @@ impl Commands {
             return record.into_iter().for_each(|record| self.report(asker, record));
         }
         request.launch.take_if(|_| self.deleted.lock().contains(&request.task_id));
-        *self.last_start.lock() = Some(std::time::Instant::now());
+
         let stored = read_record(&self.tasks.join(&request.task_id));
         if let Ok(record) = &stored
             && record.ending.is_some()

@@ -78,7 +78,6 @@ pub async fn run(setup: Setup) -> anyhow::Result<()> {
         live: Default::default(),
         coordinators: Default::default(),
         deleted: Default::default(),
-        last_start: Default::default(),
     });
     commands.keepers.warm_up().await;
     tokio::spawn(budget::enforce(commands.clone()));

@@ -24,12 +24,6 @@ use sidework_serving::blocking;
 /// How much of the end of a log is replayed to find the screen.
 const SCREEN_REPLAY: u64 = 4 << 20;
 
-/// Bulk output shares threads with starts and endings, here and in the coordinator. So for a while after a start,
-/// a follower pauses after each large chunk.
-const RIGHT_OF_WAY: Duration = Duration::from_millis(30);
-const GIVE_WAY: Duration = Duration::from_millis(4);
-const BULKY: usize = 128 << 10;
-
 impl Commands {
     /// The log, once a command that is just being spawned has one.
     pub async fn open(self: &Arc<Self>, task_id: &str) -> Result<(Option<Arc<Command>>, Reader)> {
@@ -44,7 +38,7 @@ impl Commands {
         async_stream::try_stream! {
             let (command, mut log) = self.open(&request.task_id).await?;
             let mut changes = command.as_ref().map(|command| command.state.subscribe());
-            let (mut offset, mut end, began) = (request.offset, None, Instant::now());
+            let (mut offset, mut end) = (request.offset, None);
             loop {
                 changes.iter_mut().for_each(|changes| changes.mark_unchanged());
                 let (chunk, stream) = log.read_labelled(offset, read_size(request.max_bytes))?;
@@ -52,7 +46,6 @@ impl Commands {
                 // Leftover processes may write for ever, so following stops where the output stood at the end.
                 end = end.or((ended || command.is_none()).then_some(total));
                 let (skipped_bytes, progressed) = (chunk.start - offset, chunk.end() > offset);
-                let bulky = chunk.data.len() >= BULKY;
                 offset = chunk.end();
                 if progressed || !request.follow {
                     let notice = if skipped_bytes > 0 { log.notice() } else { String::new() };
@@ -61,10 +54,6 @@ impl Commands {
                 }
                 if !request.follow || end.is_some_and(|end| offset >= end) {
                     break;
-                }
-                if bulky && self.last_start.lock().is_some_and(|at| at > began && at.elapsed() < RIGHT_OF_WAY) {
-                    tokio::time::sleep(GIVE_WAY).await;
-                    continue;
                 }
                 match (&command, &mut changes) {
                     (Some(command), Some(changes)) if offset >= total => {

@@ -2,11 +2,14 @@
 
 pub mod admin;
 pub mod agents;
+pub mod attendance;
 pub mod control;
 pub mod diagnose;
+pub mod notifications;
 pub mod output;
 pub mod questions;
 pub mod sessions;
+pub mod shutdown;
 pub mod site;
 pub mod start;
 pub mod started;

@@ -11,8 +11,9 @@ use sidework_proto::{
 use sidework_serving::crash_point;
 
 use super::{
+    attendance::{Attendance, Debt},
     output,
-    watch::{Attendance, Debt, Watch},
+    watch::Watch,
 };
 use crate::{
     caller::Caller,

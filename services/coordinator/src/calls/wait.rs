@@ -17,8 +17,10 @@ use sidework_proto::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    LONGEST_CALL, REPLY_BYTES, fitting, output,
-    watch::{Attendance, Debt, Watch},
+    LONGEST_CALL, REPLY_BYTES,
+    attendance::{Attendance, Debt},
+    fitting, output,
+    watch::Watch,
 };
 use crate::{
     caller::Caller,

@@ -162,9 +162,6 @@ impl Ledger<'_, '_> {
         if row.executor() == Executor::Runner {
             // The spawn may overlap the sync: nobody has been told of the task yet.
             self.send_order(row);
-            if !row.life.is_background() {
-                self.linger();
-            }
         }
         Ok(())
     }
