@@ -1,8 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t sidework .
 
-# The stage, or an image, that has the program at /usr/local/bin/sidework.
-ARG BINARY=build
-
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
@@ -11,9 +8,6 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
     RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target host-tuple \
     && cp target/*/release/sidework /usr/local/bin/
-
-# hadolint ignore=DL3006
-FROM ${BINARY} AS binary
 
 FROM debian:bookworm-slim
 # Debian's archive drops old versions, so pinned ones would stop building.
@@ -25,7 +19,7 @@ RUN apt-get update \
     && useradd --uid 10001 --gid 10001 --home-dir /workspace --shell /bin/bash sidework \
     && install -d -o 10001 -g 10001 /workspace \
     && install -d -m 1777 /var/lib/sidework
-COPY --from=binary /usr/local/bin/sidework /usr/local/bin/
+COPY --from=build /usr/local/bin/sidework /usr/local/bin/
 # Commands are this user even when the container is started as root.
 ENV SIDEWORK_RUNNER_USER=10001:10001 SIDEWORK_STATE_DIR=/var/lib/sidework/state
 USER 10001:10001

@@ -197,3 +197,12 @@ async fn separate_stderr_labels_each_chunk() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_task_without_a_log_reads_as_empty_and_says_why() {
+    let server = Server::start().await;
+    let task_id = server.run(shell("echo gone")).await.0.task_id;
+    std::fs::remove_dir_all(server.state.join("tasks").join(&task_id)).unwrap();
+    let read = rpc!(server, tasks.read_output, ReadOutputRequest { task_id }).await.unwrap();
+    assert_eq!((read.data.len(), read.notice.as_str()), (0, "the runner has no log for this task"));
+}

@@ -81,8 +81,10 @@ pub async fn read_output(caller: &Caller, request: ReadOutputRequest) -> Result<
             .await
             .map_err(Error::from)
         {
-            Err(error) if error.reason == Reason::TaskNotFound && row.facts.launch.is_some() => {
-                ReadResponse { next_offset: offset, ..Default::default() }
+            // It has not been spawned yet, a full disk refused it, or its log was lost with the runner's disk.
+            Err(error) if error.reason == Reason::TaskNotFound => {
+                let notice = if row.facts.launch.is_some() { String::new() } else { error.message };
+                ReadResponse { next_offset: offset, notice, ..Default::default() }
             }
             read => read?.unwrap_or_default(),
         }

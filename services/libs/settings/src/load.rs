@@ -61,6 +61,7 @@ fn parse(text: &str, variables: impl Iterator<Item = (String, String)>) -> Resul
             overridden.push((path.join("."), name));
         }
     }
+    fold_choices(&mut table);
     let settings: Settings = serde_path_to_error::deserialize(Value::Table(table)).map_err(|error| {
         let key = error.path().to_string();
         let origin = overridden.iter().find(|(path, _)| *path == key).map(|(_, name)| format!(" (from {name})"));
@@ -68,6 +69,21 @@ fn parse(text: &str, variables: impl Iterator<Item = (String, String)>) -> Resul
     })?;
     check(&settings)?;
     Ok(settings)
+}
+
+/// Where a value is one of a few words, its letter case does not matter.
+fn fold_choices(table: &mut Table) {
+    for (key, value) in table {
+        match value {
+            Value::Table(inner) if key != "env" => fold_choices(inner),
+            Value::String(word)
+                if ["api", "format", "reasoning_effort"].contains(&key.as_str()) || key.starts_with("on_") =>
+            {
+                word.make_ascii_lowercase()
+            }
+            _ => {}
+        }
+    }
 }
 
 fn check(settings: &Settings) -> Result<()> {
@@ -215,6 +231,13 @@ mod tests {
     fn a_file_saved_on_windows_reads_the_same() {
         let settings = load("\u{feff}[output]\r\n\r\nmax_per_task = \"1 mib\"\r\n", &[]).unwrap();
         assert_eq!(settings.output.max_per_task.0, 1 << 20);
+        let settings = load(
+            "[log]\nformat = 'JSON'\n[mcp_servers.a]\ncommand = ['a']\nenv = { format = 'X' }",
+            &[("SIDEWORK_PROVIDERS_A_API", "OpenAI")],
+        )
+        .unwrap();
+        assert_eq!((settings.log.format, settings.providers["a"].api), (crate::LogFormat::Json, crate::Api::Openai));
+        assert_eq!(settings.mcp_servers["a"].env["format"], "X");
     }
 
     #[test]
