@@ -40,7 +40,8 @@ pub fn view(source: &mut impl Source, part: Part, max: usize) -> Result<Output> 
         truncated: tail.lines()[0].start > 0,
         text,
         total_bytes: extent.total as i64,
-        omitted_bytes: omitted as i64,
+        // A replacement character is longer than the bytes that it stands for.
+        omitted_bytes: omitted.min(extent.total) as i64,
         dropped_bytes: extent.dropped() as i64,
         ..Output::default()
     })

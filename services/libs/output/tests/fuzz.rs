@@ -61,3 +61,10 @@ proptest! {
         prop_assert!(found.is_none_or(|found| plain(&found.line) && found.next_offset <= total));
     }
 }
+
+#[test]
+fn no_more_is_omitted_than_was_written() {
+    let raw = b"a\n12345\xc2\x9b";
+    let shown = view(&mut Log(raw.into(), Extent::whole(9)), Part::End, 1).unwrap();
+    assert_eq!((shown.omitted_bytes, shown.total_bytes), (9, 9));
+}
