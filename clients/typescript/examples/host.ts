@@ -1,4 +1,5 @@
-// A whole agent host. Compile it with tsc, then: node host.js "Run the tests in the background and tell me how they went"
+// A whole agent host. In a package that has "type": "module" and @types/node, compile it with tsc, then:
+//   node host.js "Run the tests in the background and tell me how they went"
 // Set OPENAI_BASE_URL, OPENAI_MODEL and, if the provider wants one, OPENAI_API_KEY.
 
 import { randomUUID } from "node:crypto";
