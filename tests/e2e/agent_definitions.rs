@@ -50,6 +50,11 @@ async fn every_spelling_of_a_tool_list_gives_the_filter_that_it_means() {
     let cases = [
         ("tools: *", all.clone()),
         ("tools: []", "".into()),
+        ("tools:", "".into()),
+        ("tools: ''", "".into()),
+        ("tools: null", "".into()),
+        ("tools:\n  # - Bash", "".into()),
+        ("color: a: b\ntools:\nmodel: inherit", "".into()),
         ("tools: WebFetch, mcp__x", "".into()),
         ("tools: Bash, read", "Bash,Read".into()),
         ("tools: [Bash, Read]", "Bash,Read".into()),

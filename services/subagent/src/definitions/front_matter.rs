@@ -62,6 +62,9 @@ impl Matter {
             self.repeated = self.repeated.or(RESTRICTIONS.contains(&key).then_some(key));
         } else if !value.is_null() {
             self.fields.insert(key.into(), value);
+        } else if key == "tools" {
+            // Taken as absent, a list whose every entry was commented out would grant everything.
+            self.fields.insert(key.into(), Value::Array(Vec::new()));
         }
     }
 
