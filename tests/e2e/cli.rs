@@ -60,6 +60,15 @@ async fn the_task_commands_work_together() {
 }
 
 #[tokio::test]
+async fn json_gives_the_keys_of_a_map_in_order() {
+    let server = Server::with("[runner]\nlabels = ['h', 'c', 'f', 'a', 'g', 'd', 'b', 'e']").await;
+    assert_has!(
+        server.cli(&["--json", "runners"]).await.1,
+        r#""labels":{"a":"","b":"","c":"","d":"","e":"","f":"","g":"","h":""}"#
+    );
+}
+
+#[tokio::test]
 async fn it_reaches_a_remote_server_and_fits_into_a_pipeline() {
     let mut server = Server::start().await;
     let token = server.cli(&["token"]).await.1;

@@ -45,13 +45,15 @@ pub fn text(text: &str) -> String {
         .join("\n")
 }
 
-/// In protobuf's JSON mapping.
+/// In protobuf's JSON mapping, with sorted keys: a map's would otherwise differ from run to run.
 pub fn json(name: &str, message: &impl prost::Message) -> Result<u8> {
     static POOL: std::sync::LazyLock<DescriptorPool> = std::sync::LazyLock::new(|| {
         DescriptorPool::decode(sidework_client::DESCRIPTORS).expect("the descriptors were made by the build")
     });
     let descriptor = POOL.get_message_by_name(&format!("sidework.v1.{name}")).context("an unknown message")?;
-    line(serde_json::to_string(&DynamicMessage::decode(descriptor, &message.encode_to_vec()[..])?)?)
+    let mut json = serde_json::to_value(DynamicMessage::decode(descriptor, &message.encode_to_vec()[..])?)?;
+    json.sort_all_objects();
+    line(json)
 }
 
 impl Context {
