@@ -111,6 +111,16 @@ async fn reasoning_goes_back_only_into_the_conversation_that_it_came_from() {
 }
 
 #[tokio::test]
+async fn nothing_in_an_answer_erases_its_text() {
+    let (server, _provider) = scripted(|_| Say::text("one\rtwo\r\nthree\x08\x1b[2K\x1b[A four")).await;
+    let (task_id, whole) = (server.spawn(agent("", "go")).await.task_id, "one\ntwo\nthree four");
+    assert_eq!(server.ended(&task_id).await.1.text, whole);
+    assert_has!(server.notifications().await[0].text, whole);
+    assert_has!(server.tool_ok("TaskOutput", json!({ "task_id": task_id, "offset": 0 })).await, whole);
+    assert_eq!(server.printed(&task_id, "^one\ntwo$").await.next_offset, 9);
+}
+
+#[tokio::test]
 async fn a_result_over_sixteen_mebibytes_is_whole() {
     let (server, _provider) =
         scripted_with("openai", "", |_| Say::text("0123456789abcdef".repeat((1 << 20) + 1))).await;

@@ -7,7 +7,7 @@ use futures::{
     future::{join_all, try_join_all},
     stream::FuturesUnordered,
 };
-use sidework_output::{Chunk, Part, Scanner, VIEW_BYTES};
+use sidework_output::{Chunk, Medium, Part, Scanner, VIEW_BYTES};
 use sidework_proto::{
     Reason, Result, fail,
     runner::{AwaitRequest, AwaitResponse},
@@ -171,7 +171,7 @@ async fn probe(caller: &Caller, watch: &mut Watch, request: &WaitForRequest) -> 
     if request.port != 0 {
         fail!(WrongState, "{task_id} is not a command, so it has no runner whose port could be tried");
     }
-    let mut scanner = Scanner::new(&request.pattern, offset)?;
+    let mut scanner = Scanner::of(Medium::Text, &request.pattern, offset)?;
     let mut chunks =
         Box::pin(output::follow(caller.coordinator.clone(), Watch::open(caller, &task_id).await?, offset, 0));
     while let Some(read) = chunks.try_next().await? {

@@ -1,6 +1,6 @@
 //! The output of tasks that have no runner, kept in the store under the same cap as a command's log.
 
-use sidework_output::{Chunk, Extent, Part, Source};
+use sidework_output::{Chunk, Extent, Medium, Part, Source};
 use sidework_proto::{Result, v1::Output};
 use sidework_store::{Tx, args};
 
@@ -15,6 +15,8 @@ pub struct Stored<'a, 't> {
 }
 
 impl Source for Stored<'_, '_> {
+    const MEDIUM: Medium = Medium::Text;
+
     fn extent(&mut self) -> Result<Extent> {
         let output = &self.row.facts.output;
         Ok(Extent { head: output.head, tail_start: output.tail_start, total: output.total })

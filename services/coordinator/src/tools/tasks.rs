@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use sidework_output::{Chunk, VIEW_BYTES};
+use sidework_output::{Chunk, Medium, VIEW_BYTES};
 use sidework_proto::{
     Result, fail, time,
     v1::{start_task_request::Spec, *},
@@ -126,8 +126,10 @@ impl Call<'_> {
             )
             .await?;
             let chunk = Chunk { start: (read.next_offset as u64) - read.data.len() as u64, data: read.data.into() };
-            let (text, next_offset) = sidework_output::page(&chunk, read.total_bytes as u64);
-            let record = heading(&read.task.unwrap_or_default())
+            let task = read.task.unwrap_or_default();
+            let medium = if task.process().is_some() { Medium::Screen } else { Medium::Text };
+            let (text, next_offset) = sidework_output::page(medium, &chunk, read.total_bytes as u64);
+            let record = heading(&task)
                 .with("output_size_bytes", read.total_bytes)
                 .with("next_offset", next_offset)
                 .maybe("skipped_bytes", Some(read.skipped_bytes).filter(|skipped| *skipped > 0))

@@ -9,6 +9,15 @@ const REACH: usize = 200;
 /// An escape sequence longer than this is binary data that only looked like one.
 const LONGEST_ESCAPE: usize = 4096;
 
+/// What an output's bytes are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Medium {
+    /// A command's, which may go back and redraw what it has printed.
+    Screen,
+    /// Any other task's, such as an agent's answer. Nothing erases text, and a carriage return ends a line.
+    Text,
+}
+
 #[derive(Debug, Default)]
 pub struct Line {
     pub text: String,
@@ -23,9 +32,12 @@ pub struct Cleaner {
     parsing: bool,
     /// The start of a character whose rest has not come yet. vte mishandles these, so it gets only whole ones.
     torn: Vec<u8>,
+    /// The last byte was a carriage return that ended a line, so a line feed now would not end another.
+    ended_by_return: bool,
 }
 
 struct Page {
+    medium: Medium,
     /// Never empty. Every line but the last ends in a line feed.
     lines: VecDeque<Line>,
     row: usize,
@@ -37,16 +49,22 @@ struct Page {
 }
 
 impl Cleaner {
-    pub fn new(offset: u64) -> Cleaner {
+    pub fn new(medium: Medium, offset: u64) -> Cleaner {
         let lines = VecDeque::from([Line { text: String::new(), start: offset }]);
-        let page = Page { lines, row: 0, returned: false, printed: false, offset };
-        Cleaner { parser: Parser::new(), page, parsing: false, torn: Vec::new() }
+        let page = Page { medium, lines, row: 0, returned: false, printed: false, offset };
+        Cleaner { parser: Parser::new(), page, parsing: false, torn: Vec::new(), ended_by_return: false }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
-        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-            let body = piece.strip_suffix(b"\n").unwrap_or(piece);
+        let medium = self.page.medium;
+        let ends_line = |byte: &u8| *byte == b'\n' || (*byte == b'\r' && medium == Medium::Text);
+        for piece in bytes.split_inclusive(ends_line) {
+            let body = piece.split_last().filter(|(last, _)| ends_line(last)).map_or(piece, |(_, body)| body);
             self.page.offset += piece.len() as u64;
+            if std::mem::replace(&mut self.ended_by_return, piece[body.len()..] == *b"\r") && piece == b"\n" {
+                self.page.lines[self.page.row].start = self.page.offset;
+                continue;
+            }
             let plain = !self.parsing && body.iter().all(|byte| matches!(byte, b'\t' | 0x20..0x7f));
             match str::from_utf8(body) {
                 Ok(text) if plain => self.page.write(text),
@@ -152,7 +170,7 @@ impl Perform for Page {
         match byte {
             b'\t' => self.print('\t'),
             b'\r' => self.returned = true,
-            0x08 if !self.returned => drop(self.lines[self.row].text.pop()),
+            0x08 if !self.returned && self.medium == Medium::Screen => drop(self.lines[self.row].text.pop()),
             0x80.. => self.print(char::REPLACEMENT_CHARACTER),
             _ => {}
         }
@@ -163,6 +181,7 @@ impl Perform for Page {
         let last = self.lines.len() - 1;
         self.printed = true;
         match action {
+            _ if self.medium == Medium::Text => {}
             'A' | 'F' => {
                 self.row = self.row.saturating_sub(number.max(1)).max(last.saturating_sub(REACH));
                 self.returned = true;
@@ -191,8 +210,12 @@ mod tests {
 
     use super::*;
 
-    fn clean(pieces: &[&[u8]]) -> String {
-        let mut cleaner = Cleaner::new(0);
+    fn any_medium() -> impl Strategy<Value = Medium> {
+        prop_oneof![Just(Medium::Screen), Just(Medium::Text)]
+    }
+
+    fn clean(medium: Medium, pieces: &[&[u8]]) -> String {
+        let mut cleaner = Cleaner::new(medium, 0);
         pieces.iter().for_each(|piece| cleaner.feed(piece));
         cleaner.finish();
         cleaner.text()
@@ -200,7 +223,7 @@ mod tests {
 
     #[test]
     fn leaves_what_a_person_would_have_read() {
-        assert_eq!(clean(&[b"\xc3", b"\xa9a\xc3\xa9"]), "éaé");
+        assert_eq!(clean(Medium::Screen, &[b"\xc3", b"\xa9a\xc3\xa9"]), "éaé");
         let cases: [(&[u8], &str); 9] = [
             (b"\x1b[1;31mred\x1b[0m\tok\r\n", "red\tok\n"),
             (b"10%\r50%\r100%\ndone", "100%\ndone"),
@@ -213,7 +236,7 @@ mod tests {
             (b"gone\r\x1b[K\n", "\n"),
         ];
         for (raw, expected) in cases {
-            assert_eq!(clean(&[raw]), expected, "{}", raw.escape_ascii());
+            assert_eq!(clean(Medium::Screen, &[raw]), expected, "{}", raw.escape_ascii());
         }
     }
 
@@ -224,15 +247,16 @@ mod tests {
         fn where_writes_break_makes_no_difference(
             parts in prop::collection::vec(prop::sample::select(vec!["a", "é", "🦀", "\n", "\r", "\x08", "\x1b[K", "\x1b[A", "\x1b[32m"]), 0..60),
             cut in any::<prop::sample::Index>(),
+            medium in any_medium(),
         ) {
             let raw = parts.concat().into_bytes();
             let (first, second) = raw.split_at(cut.index(raw.len() + 1));
-            prop_assert_eq!(clean(&[first, second]), clean(&[&raw]));
+            prop_assert_eq!(clean(medium, &[first, second]), clean(medium, &[&raw]));
         }
 
         #[test]
-        fn no_bytes_leave_a_control_character(raw in prop::collection::vec(any::<u8>(), 0..2000)) {
-            prop_assert!(!clean(&[&raw]).contains(|c: char| c.is_control() && c != '\n' && c != '\t'));
+        fn no_bytes_leave_a_control_character(raw in prop::collection::vec(any::<u8>(), 0..2000), medium in any_medium()) {
+            prop_assert!(!clean(medium, &[&raw]).contains(|c: char| c.is_control() && c != '\n' && c != '\t'));
         }
     }
 }

@@ -6,6 +6,7 @@ mod view;
 
 use std::borrow::Cow;
 
+pub use clean::Medium;
 pub use pattern::{Found, Scanner};
 use sidework_proto::Result;
 pub use view::{Part, VIEW_BYTES, page, shorten, view};
@@ -53,6 +54,8 @@ impl Chunk {
 
 /// Where one task's bytes are kept.
 pub trait Source {
+    const MEDIUM: Medium = Medium::Screen;
+
     fn extent(&mut self) -> Result<Extent>;
     /// The bytes of `Extent::run`.
     fn read(&mut self, offset: u64, max: u64) -> Result<Chunk>;

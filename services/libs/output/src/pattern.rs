@@ -3,7 +3,7 @@
 use regex::{Regex, RegexBuilder};
 use sidework_proto::{Result, fail};
 
-use crate::{Chunk, clean::Cleaner, prefix};
+use crate::{Chunk, Medium, clean::Cleaner, prefix};
 
 /// How much earlier text a match may reach back over.
 const REACH: usize = 16 << 10;
@@ -11,6 +11,7 @@ const LONGEST_PATTERN: usize = 4096;
 
 pub struct Scanner {
     pattern: Regex,
+    medium: Medium,
     cleaner: Cleaner,
     /// The kept text begins in mid-line, where `^` must not match.
     torn: bool,
@@ -24,12 +25,17 @@ pub struct Found {
 }
 
 impl Scanner {
+    /// For a command's output.
     pub fn new(pattern: &str, offset: u64) -> Result<Scanner> {
+        Scanner::of(Medium::Screen, pattern, offset)
+    }
+
+    pub fn of(medium: Medium, pattern: &str, offset: u64) -> Result<Scanner> {
         if pattern.len() > LONGEST_PATTERN {
             fail!(TooLarge, "pattern is longer than {LONGEST_PATTERN} bytes");
         }
         match RegexBuilder::new(pattern).multi_line(true).size_limit(2 << 20).build() {
-            Ok(pattern) => Ok(Scanner { pattern, cleaner: Cleaner::new(offset), torn: false }),
+            Ok(pattern) => Ok(Scanner { pattern, medium, cleaner: Cleaner::new(medium, offset), torn: false }),
             Err(error) => fail!(InvalidArgument, "pattern is not a usable regular expression: {error}"),
         }
     }
@@ -37,7 +43,7 @@ impl Scanner {
     /// Takes the next bytes. An unfinished last line is searched too.
     pub fn feed(&mut self, chunk: &Chunk) -> Option<Found> {
         if chunk.start != self.cleaner.offset() {
-            self.cleaner = Cleaner::new(chunk.start);
+            self.cleaner = Cleaner::new(self.medium, chunk.start);
         }
         self.cleaner.feed(&chunk.data);
         let text = self.cleaner.text();

@@ -2,7 +2,7 @@
 
 use sidework_proto::{Result, v1::Output};
 
-use crate::{Chunk, Source, clean::Cleaner, prefix, suffix};
+use crate::{Chunk, Medium, Source, clean::Cleaner, prefix, suffix};
 
 pub const VIEW_BYTES: usize = 32 << 10;
 /// The most raw output that is cleaned in search of enough text for one end.
@@ -48,14 +48,14 @@ pub fn view(source: &mut impl Source, part: Part, max: usize) -> Result<Output> 
 }
 
 /// Cleans ever more of the end until there is enough text.
-fn read_tail(source: &mut impl Source, floor: u64, total: u64, max: usize) -> Result<Cleaner> {
+fn read_tail<S: Source>(source: &mut S, floor: u64, total: u64, max: usize) -> Result<Cleaner> {
     // The slack lets a character or an escape sequence that the window cut in two fall outside the view.
     let mut window = max as u64 + 256;
     loop {
         let from = total.saturating_sub(window).max(floor);
         let chunk = source.read(from, total - from)?;
         let torn = chunk.data.iter().take(3).take_while(|byte| chunk.start > 0 && **byte & 0xc0 == 0x80).count();
-        let mut cleaner = Cleaner::new(chunk.start + torn as u64);
+        let mut cleaner = Cleaner::new(S::MEDIUM, chunk.start + torn as u64);
         cleaner.feed(&chunk.data[torn..]);
         cleaner.finish();
         let length: usize = cleaner.lines().iter().map(|line| line.text.len() + 1).sum();
@@ -67,8 +67,8 @@ fn read_tail(source: &mut impl Source, floor: u64, total: u64, max: usize) -> Re
 }
 
 /// Up to `max` bytes of text from the raw bytes before `limit`, and the offset that it reaches.
-fn read_head(source: &mut impl Source, limit: u64, max: usize) -> Result<(String, u64)> {
-    let mut cleaner = Cleaner::new(0);
+fn read_head<S: Source>(source: &mut S, limit: u64, max: usize) -> Result<(String, u64)> {
+    let mut cleaner = Cleaner::new(S::MEDIUM, 0);
     let mut size = max as u64 + 256;
     let mut text = String::new();
     while text.len() <= max && cleaner.offset() < limit.min(WINDOW) {
@@ -89,13 +89,13 @@ fn read_head(source: &mut impl Source, limit: u64, max: usize) -> Result<(String
 
 /// A chunk of an output of `total` bytes as clean text, and the offset to go on from. It ends with a whole line
 /// where it has one, and else with a whole character.
-pub fn page(chunk: &Chunk, total: u64) -> (String, u64) {
+pub fn page(medium: Medium, chunk: &Chunk, total: u64) -> (String, u64) {
     let data = &chunk.data;
     let line_end = data.iter().rposition(|byte| *byte == b'\n').map(|at| at + 1).filter(|end| *end > data.len() / 2);
     let torn = data.utf8_chunks().last().map_or(0, |last| last.invalid().len());
     let end =
         if chunk.end() >= total || torn == data.len() { data.len() } else { line_end.unwrap_or(data.len() - torn) };
-    let mut cleaner = Cleaner::new(chunk.start);
+    let mut cleaner = Cleaner::new(medium, chunk.start);
     cleaner.feed(&data[..end]);
     cleaner.finish();
     (cleaner.text(), cleaner.offset())

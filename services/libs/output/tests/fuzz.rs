@@ -1,7 +1,7 @@
 //! Whatever a command prints, its view is bounded and holds nothing that could move a cursor.
 
 use proptest::{prelude::*, test_runner::RngSeed};
-use sidework_output::{Chunk, Extent, Part, Scanner, Source, page, view};
+use sidework_output::{Chunk, Extent, Medium, Part, Scanner, Source, page, view};
 use sidework_proto::Result;
 
 struct Log(Vec<u8>, Extent);
@@ -55,10 +55,12 @@ proptest! {
         let shown = view(&mut Log(raw.clone(), extent), if both_ends { Part::BothEnds } else { Part::End }, max).unwrap();
         prop_assert!(shown.text.len() <= max && plain(&shown.text) && (0..=shown.total_bytes).contains(&shown.omitted_bytes), "{:?}", shown);
         let chunk = Chunk { start: 0, data: raw };
-        let (text, next_offset) = page(&chunk, total + u64::from(both_ends));
-        prop_assert!(plain(&text) && next_offset <= total);
-        let found = Scanner::new("text.", 0).unwrap().feed(&chunk);
-        prop_assert!(found.is_none_or(|found| plain(&found.line) && found.next_offset <= total));
+        for medium in [Medium::Screen, Medium::Text] {
+            let (text, next_offset) = page(medium, &chunk, total + u64::from(both_ends));
+            prop_assert!(plain(&text) && next_offset <= total);
+            let found = Scanner::of(medium, "text.", 0).unwrap().feed(&chunk);
+            prop_assert!(found.is_none_or(|found| plain(&found.line) && found.next_offset <= total));
+        }
     }
 }
 
