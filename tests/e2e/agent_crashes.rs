@@ -93,3 +93,32 @@ async fn a_turn_that_cannot_even_begin_leaves_its_mail_for_the_next() {
     server.configure(&provider.settings("anthropic", ""));
     assert_eq!(server.converse(&agent_id(&task), "third").await.1.text, "first\nsecond\nthird");
 }
+
+#[tokio::test]
+async fn in_sqlite_a_start_that_a_store_fails_leaves_no_pin_and_no_script() {
+    let (server, _provider) = scripted(|_| Say::text("done")).await;
+    server.run(shell("true")).await;
+    let (ledger, records) = (server.database("coordinator"), server.database("subagent"));
+    let count = |table: &str| -> i64 {
+        records.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
+    };
+    let note_each = "CREATE TABLE made (id TEXT);
+        CREATE TRIGGER note AFTER INSERT ON documents BEGIN INSERT INTO made VALUES (new.id); END";
+    records.execute_batch(note_each).unwrap();
+
+    ledger.execute_batch("BEGIN IMMEDIATE").unwrap();
+    for start in [agent("", "go"), request(Spec::Workflow(crate::workflows::launch("return 1")))] {
+        let refusal = server.client.tasks().start_task(start).await.unwrap_err();
+        assert_eq!(sidework_proto::Error::from(refusal).reason, Reason::StoreUnavailable);
+    }
+    ledger.execute_batch("ROLLBACK").unwrap();
+    eventually(async || (count("made"), count("documents")), |counts| *counts == (2, 0)).await;
+
+    records
+        .execute_batch("CREATE TRIGGER stuck BEFORE DELETE ON documents BEGIN SELECT raise(ABORT, 'no'); END")
+        .unwrap();
+    assert_has!(server.try_run(behind(agent("explore", "go"))).await.unwrap_err(), "is a one-shot");
+    assert_eq!(count("documents"), 1);
+    records.execute_batch("DROP TRIGGER stuck").unwrap();
+    eventually(async || count("documents"), |left| *left == 0).await;
+}

@@ -6,12 +6,13 @@ use sidework_output::prefix;
 use sidework_proto::{
     Result, fail, id,
     runner::{FindScriptRequest, SurveyRequest},
-    subagent::{ForgetRequest, ParseWorkflowsRequest, PrepareRunRequest, ReadJournalRequest, ToolFilter},
+    subagent::{ParseWorkflowsRequest, PrepareRunRequest, ReadJournalRequest, ToolFilter},
     v1::{task::Details, *},
 };
 
 use super::{
-    agents::{inherited_rights, relay},
+    agents::{Prepared, inherited_rights, relay},
+    see_through,
     start::Start,
     started::Started,
     watch::Watch,
@@ -23,15 +24,14 @@ use crate::{
     peers::{PATIENCE, ask_runner, ask_subagents},
 };
 
-pub async fn start(caller: &Caller, mut start: Start, mut spec: WorkflowSpec) -> Result<Started> {
+pub async fn start(caller: &Caller, start: Start, mut spec: WorkflowSpec) -> Result<Started> {
     checks::size("script", spec.script.len(), checks::PROMPT)?;
     checks::size("args", spec.args.as_ref().map_or(0, Message::encoded_len) + spec.args_json.len(), checks::PROMPT)?;
     checks::count("token_budget", spec.token_budget)?;
     if let Some(started) = start.earlier(caller).await? {
         return Ok(started);
     }
-    let resume_of = spec.resume_from_run_id.clone();
-    let resumed = resume_of.clone();
+    let resumed = spec.resume_from_run_id.clone();
     caller.transact(move |ledger, caller| check_may_run(ledger, caller, &resumed)).await?;
     let coordinator = &caller.coordinator;
     let site = caller.site(&spec.cwd).await?;
@@ -49,10 +49,36 @@ pub async fn start(caller: &Caller, mut start: Start, mut spec: WorkflowSpec) ->
         };
         GetWorkflowResponse { path: source, script: spec.script } = get_workflow(caller, request).await?;
     }
+    // On a task of its own, so that a caller who hangs up halfway leaves no script without a run.
+    let caller = caller.clone();
+    let launch = see_through(async move {
+        let prepared = Prepared::new(&caller, id::draw(kinds::WORKFLOW));
+        let started = launch(&caller, start, spec, Origin { workspace, source, saved }, &prepared).await;
+        prepared.discard_unless_stored(&started).await;
+        started
+    });
+    launch.await
+}
 
-    let (run_id, file_name) = (id::draw(kinds::WORKFLOW), spec.name.clone());
+/// Where a run's script was found.
+struct Origin {
+    workspace: String,
+    source: String,
+    /// By its saved name.
+    saved: bool,
+}
+
+async fn launch(
+    caller: &Caller,
+    mut start: Start,
+    spec: WorkflowSpec,
+    origin: Origin,
+    prepared: &Prepared,
+) -> Result<Started> {
+    let Origin { workspace, source, saved } = origin;
+    let (run_id, file_name, resume_of) = (&prepared.id, spec.name.clone(), spec.resume_from_run_id.clone());
     let meta = ask_subagents!(
-        coordinator,
+        caller.coordinator,
         prepare_run(PrepareRunRequest { run_id: run_id.clone(), spec: Some(spec), source: source.clone() })
     )?;
     let name = prefix(&meta.name, 256).to_owned();
@@ -84,11 +110,7 @@ pub async fn start(caller: &Caller, mut start: Start, mut spec: WorkflowSpec) ->
     let admit = move |ledger: &mut Ledger, caller: &Caller| {
         ledger.admit(caller, start.key.as_ref(), |ledger, _| check_may_run(ledger, caller, &resume_of).map(|()| draft))
     };
-    let started = Started::admit(caller, &run_id, admit).await;
-    if Started::never_stored(&started, |row| row.id() == run_id) {
-        let _ = ask_subagents!(coordinator, forget(ForgetRequest { id: run_id }));
-    }
-    started
+    prepared.admit(run_id, admit).await
 }
 
 fn check_may_run(ledger: &mut Ledger, caller: &Caller, resume_of: &str) -> Result<()> {

@@ -1,9 +1,11 @@
 //! `AgentService`.
 
+mod prepared;
 mod send;
 mod start;
 
 use futures::Stream;
+pub use prepared::Prepared;
 pub use send::{Delivery, deliver, send_message};
 use sidework_proto::{
     Error, Result, fail,

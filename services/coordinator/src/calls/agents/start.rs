@@ -6,13 +6,14 @@ use prost::Message;
 use sidework_output::prefix;
 use sidework_proto::{
     Result, fail, id,
-    runner::{AddWorktreeRequest, PruneWorktreeRequest, SurveyRequest, Worktree},
-    subagent::{ForgetRequest, Lineage, PrepareAgentRequest, PrepareAgentResponse},
+    runner::{AddWorktreeRequest, SurveyRequest},
+    subagent::{Lineage, PrepareAgentRequest, PrepareAgentResponse},
     time,
     v1::{Agent, AgentSpec, PermissionMode},
 };
 use sidework_serving::crash_point;
 
+use super::Prepared;
 use crate::{
     caller::Caller,
     calls::{see_through, site::Site, start::Start, started::Started},
@@ -37,20 +38,9 @@ pub async fn start(caller: &Caller, start: Start, spec: AgentSpec) -> Result<Sta
     // On a task of its own, so that a caller who hangs up halfway leaves no pin or worktree without an agent.
     let caller = caller.clone();
     let launch = see_through(async move {
-        let (agent_id, mut worktree, site) = (id::draw(kinds::AGENT), None, caller.site(&spec.cwd).await?);
-        let runner = site.runner.clone();
-        let started = launch(&caller, site, start, spec, &agent_id, &mut worktree).await;
-        if Started::never_stored(&started, |row| row.actor() == agent_id) {
-            let _ = caller.coordinator.subagents.client.clone().forget(ForgetRequest { id: agent_id }).await;
-            if worktree.is_some() {
-                let _ = ask_runner!(
-                    caller.coordinator,
-                    &runner,
-                    workspace.prune_worktree(PruneWorktreeRequest { worktree }),
-                    LONG_WORK
-                );
-            }
-        }
+        let mut prepared = Prepared::new(&caller, id::draw(kinds::AGENT));
+        let started = launch(&caller, caller.site(&spec.cwd).await?, start, spec, &mut prepared).await;
+        prepared.discard_unless_stored(&started).await;
         started
     });
     launch.await
@@ -78,10 +68,9 @@ async fn launch(
     site: Site,
     mut start: Start,
     mut spec: AgentSpec,
-    agent_id: &str,
-    worktree: &mut Option<Worktree>,
+    prepared: &mut Prepared,
 ) -> Result<Started> {
-    let coordinator = &caller.coordinator;
+    let (coordinator, agent_id) = (&caller.coordinator, prepared.id.as_str());
     let tools = mcp::all_names(coordinator, &site).await?;
     let Site { runner, folder, session, .. } = site;
     let session_mode = session.session.permission_mode();
@@ -115,17 +104,18 @@ async fn launch(
     let switch = session.env.get(SWITCH).cloned().into_iter().chain(std::env::var(SWITCH)).any(|value| is_on(&value));
     let timing = timing(caller, &start, &plan, one_shot, switch)?;
 
-    let place = &mut request.survey.get_or_insert_default().workspace;
+    let mut workspace = request.survey.get_or_insert_default().workspace.get_or_insert_default().cwd.clone();
     if plan.worktree {
-        let add = AddWorktreeRequest { folder: place.get_or_insert_default().cwd.clone(), name: agent_id.into() };
-        *worktree = ask_runner!(coordinator, &runner, workspace.add_worktree(add), LONG_WORK)?.worktree;
-        let survey =
-            SurveyRequest { folder: worktree.clone().unwrap_or_default().cwd, git: true, ..Default::default() };
-        *place = ask_runner!(coordinator, &runner, workspace.survey(survey), PATIENCE)?.workspace;
-    }
-    let workspace = place.get_or_insert_default().cwd.clone();
-    if plan.worktree {
+        let add = AddWorktreeRequest { folder: workspace, name: agent_id.into() };
+        let added =
+            ask_runner!(coordinator, &runner, workspace.add_worktree(add), LONG_WORK)?.worktree.unwrap_or_default();
+        let survey = SurveyRequest { folder: added.cwd.clone(), git: true, ..Default::default() };
+        prepared.worktree = Some((runner.clone(), added));
+        let place =
+            ask_runner!(coordinator, &runner, workspace.survey(survey), PATIENCE)?.workspace.unwrap_or_default();
+        workspace = place.cwd.clone();
         // The pin must name the worktree, and only the first answer said that there would be one.
+        request.survey.get_or_insert_default().workspace = Some(place);
         ask_subagents!(coordinator, prepare_agent(request.clone()))?;
     }
     crash_point("coordinator-after-pin");
@@ -150,7 +140,7 @@ async fn launch(
         ..Agent::default()
     };
     let mut row = AgentRow::new(&caller.session, agent, rights);
-    (row.worktree, row.auto_release) = (worktree.clone(), plan.auto_release_ms);
+    (row.worktree, row.auto_release) = (prepared.worktree.clone().map(|(_, worktree)| worktree), plan.auto_release_ms);
     let task_id = id::draw(kinds::AGENT);
     let draft = row.draft_turn(task_id.clone(), timing, plan.notices);
     let admit = move |ledger: &mut Ledger, caller: &Caller| {
@@ -164,7 +154,7 @@ async fn launch(
         }
         Ok(turn)
     };
-    Started::admit(caller, &task_id, admit).await
+    prepared.admit(&task_id, admit).await
 }
 
 fn is_on(switch: &str) -> bool {
