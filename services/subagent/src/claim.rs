@@ -13,7 +13,7 @@ use sidework_proto::{CLAIM_HEADER, Reason, Result, id, time, v1::*};
 use sidework_serving::traces::{Place, Span};
 use tokio::{sync::watch, task::JoinSet};
 
-use crate::{Service, turn, workflow};
+use crate::{Service, acp, pin::Pin, turn, workflow};
 
 /// A result travels in one message.
 const LONGEST_RESULT: usize = 48 << 20;
@@ -92,10 +92,9 @@ async fn hold(service: Arc<Service>, offer: ClaimTasksResponse) {
     );
     // The work has been dropped by now, and with it any request to a provider.
     if stopped {
-        let result = if claim.task.agent().is_some() {
-            turn::partial_work(&claim).await
-        } else {
-            workflow::cancel(&claim).await
+        let result = match claim.task.agent() {
+            Some(details) => turn::partial_work(&claim, &details.agent_id).await,
+            None => workflow::cancel(&claim).await,
         };
         let _ = claim
             .settle(
@@ -137,16 +136,24 @@ impl Claim {
         }
     }
 
+    /// Each kind's work is boxed, so that a claim is not as large as the largest of them.
+    async fn attempt(&self) -> Result<()> {
+        let Some(details) = self.task.agent() else { return workflow::run(self).boxed().await };
+        let pin = Pin::load(&self.service, &details.agent_id).await?;
+        match &pin.acp {
+            Some(command) => acp::run(self, &pin, command).boxed().await,
+            None => turn::run(self, &pin).boxed().await,
+        }
+    }
+
     /// Each attempt starts from what is stored, so one that fails on the store is simply made again.
     /// Says whether it ended because the task is being stopped.
     async fn see_through(&self) -> bool {
         loop {
-            let attempt =
-                if self.task.agent().is_some() { turn::run(self).boxed() } else { workflow::run(self).boxed() };
             // Left to its lease, a task that panics would be offered and panic for ever.
             let panicked =
                 |_| Err(Reason::Internal.error("its worker failed unexpectedly; the server's log has the cause"));
-            let attempt = std::panic::AssertUnwindSafe(attempt).catch_unwind().await.unwrap_or_else(panicked);
+            let attempt = std::panic::AssertUnwindSafe(self.attempt()).catch_unwind().await.unwrap_or_else(panicked);
             let Err(error) = attempt else { return false };
             match error.reason {
                 Reason::ClaimLost => return false,

@@ -168,6 +168,12 @@ pub async fn load(records: &Records, agent_id: &str) -> Result<Vec<Entry>> {
     entries.into_iter().map(|(_, entry)| entry).collect()
 }
 
+/// The entries of the turn that is this task.
+pub fn of_turn<'e>(entries: &'e [Entry], task_id: &str) -> &'e [Entry] {
+    let begins = |entry: &Entry| matches!(entry, Entry::Turn { task_id: begun } if begun == task_id);
+    &entries[entries.iter().position(begins).unwrap_or(entries.len())..]
+}
+
 pub fn usage(entries: &[Entry]) -> Usage {
     let mut total = Usage::default();
     for entry in entries {

@@ -14,7 +14,6 @@ use crate::{
     claim::{Claim, Outcome},
     pin::Pin,
     transcript::{self, Block, Entry, Reply, Tokens},
-    turn,
 };
 
 struct Dialogue<'a> {
@@ -39,7 +38,7 @@ pub fn link(entries: &[Entry]) -> Option<(&str, bool)> {
 /// Returns once the turn has settled.
 pub async fn run(claim: &Claim, pin: &Pin, command: &str) -> Result<()> {
     let entries = transcript::load(&claim.service.records, &pin.child_id).await?;
-    let reached = entries.len() - turn::own(claim, &entries).len();
+    let reached = entries.len() - transcript::of_turn(&entries, &claim.task.task_id).len();
     let mut dialogue = Dialogue { claim, pin, entries, reached, text: String::new(), calls: Default::default() };
     dialogue.record(Entry::Turn { task_id: claim.task.task_id.clone() }).await?;
     let mut outcome = Outcome::failed("error", "it had no message to answer");
@@ -89,7 +88,7 @@ impl Dialogue<'_> {
             Some(entry) => entry.clone(),
             None => {
                 let (usage, inbox_position) = (
-                    Some(transcript::usage(turn::own(self.claim, &self.entries))),
+                    Some(transcript::usage(transcript::of_turn(&self.entries, &self.claim.task.task_id))),
                     Some(transcript::inbox_position(&self.entries)),
                 );
                 let inbox =

@@ -26,6 +26,23 @@ pub struct Tool {
     pub schema: Box<serde_json::value::RawValue>,
 }
 
+impl Tool {
+    pub fn new(name: String, mut description: String, schema: &Value) -> Tool {
+        let mut schema = schema.as_object().cloned().unwrap_or_default();
+        // At the root providers insist on the one and refuse the others. Whoever runs the tool checks the whole schema.
+        schema.insert("type".into(), "object".into());
+        for keyword in ["anyOf", "oneOf", "allOf", "not", "enum"] {
+            description
+                .extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
+        }
+        Tool {
+            name,
+            description,
+            schema: serde_json::value::to_raw_value(&schema).expect("a JSON value can be written"),
+        }
+    }
+}
+
 pub enum Message<'a> {
     User(&'a str),
     /// With each call's result and whether that is an error, in the order of the calls.

@@ -26,7 +26,7 @@ const CUT_OFF: &str = "This call was cut off when the turn ended, and may have b
 
 struct Turn<'a> {
     claim: &'a Claim,
-    pin: Pin,
+    pin: &'a Pin,
     settings: Subagents,
     endpoint: Endpoint,
     tools: Vec<Tool>,
@@ -39,28 +39,14 @@ struct Turn<'a> {
     window: i64,
 }
 
-fn agent_id(claim: &Claim) -> &str {
-    claim.task.agent().map_or("", |turn| &turn.agent_id)
-}
-
-/// The entries of this task's turn.
-pub fn own<'e>(claim: &Claim, entries: &'e [Entry]) -> &'e [Entry] {
-    let begins = |entry: &Entry| matches!(entry, Entry::Turn { task_id } if *task_id == claim.task.task_id);
-    &entries[entries.iter().position(begins).unwrap_or(entries.len())..]
-}
-
 /// The output of a turn that was stopped.
-pub async fn partial_work(claim: &Claim) -> Result<String> {
-    let entries = transcript::load(&claim.service.records, agent_id(claim)).await?;
-    Ok(history::digest(own(claim, &entries)))
+pub async fn partial_work(claim: &Claim, agent_id: &str) -> Result<String> {
+    let entries = transcript::load(&claim.service.records, agent_id).await?;
+    Ok(history::digest(transcript::of_turn(&entries, &claim.task.task_id)))
 }
 
 /// Returns once the turn has settled.
-pub async fn run(claim: &Claim) -> Result<()> {
-    let pin = Pin::load(&claim.service, agent_id(claim)).await?;
-    if let Some(command) = &pin.acp {
-        return Box::pin(crate::acp::run(claim, &pin, command)).await;
-    }
+pub async fn run(claim: &Claim, pin: &Pin) -> Result<()> {
     let mut turn = Turn::open(claim, pin).await?;
     loop {
         turn.run_calls().await?;
@@ -86,11 +72,11 @@ pub async fn run(claim: &Claim) -> Result<()> {
 }
 
 impl<'a> Turn<'a> {
-    async fn open(claim: &'a Claim, pin: Pin) -> Result<Turn<'a>> {
+    async fn open(claim: &'a Claim, pin: &'a Pin) -> Result<Turn<'a>> {
         let (service, acting) = (&claim.service, &claim.acting);
         let settings = service.settings.load()?;
         let (entries, listed) = tokio::try_join!(
-            transcript::load(&service.records, agent_id(claim)),
+            transcript::load(&service.records, &pin.child_id),
             call!(acting.tools.list_tools(ListToolsRequest::default())),
         )?;
         let structured = pin.output_schema.as_ref().map(Structured::new).transpose()?;
@@ -129,7 +115,7 @@ impl<'a> Turn<'a> {
     }
 
     fn own(&self) -> &[Entry] {
-        own(self.claim, &self.entries)
+        transcript::of_turn(&self.entries, &self.claim.task.task_id)
     }
 
     /// The entries that caps count.
@@ -200,23 +186,6 @@ impl<'a> Turn<'a> {
                 structured::Verdict::Continue => Ok(None),
                 structured::Verdict::Remind(text) => self.remind(text).await,
             },
-        }
-    }
-}
-
-impl Tool {
-    fn new(name: String, mut description: String, schema: &serde_json::Value) -> Tool {
-        let mut schema = schema.as_object().cloned().unwrap_or_default();
-        // At the root providers insist on the one and refuse the others. Whoever runs the tool checks the whole schema.
-        schema.insert("type".into(), "object".into());
-        for keyword in ["anyOf", "oneOf", "allOf", "not", "enum"] {
-            description
-                .extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
-        }
-        Tool {
-            name,
-            description,
-            schema: serde_json::value::to_raw_value(&schema).expect("a JSON value can be written"),
         }
     }
 }
