@@ -49,6 +49,24 @@ async fn a_permission_request_is_a_question_that_outlasts_a_crash() {
 }
 
 #[tokio::test]
+async fn an_interrupt_or_a_stop_cancels_the_prompt_and_its_permission_request() {
+    let server = Server::with("[tasks]\nkill_grace = '10m'").await;
+    define(&server, "other", "--outlast-sigterm");
+    let turn = server.spawn(agent("other", "work")).await;
+    server.printed(&server.first_active("process").await.task_id, "working").await;
+    rpc!(server, agents.interrupt_agent, InterruptAgentRequest { agent_id: agent_id(&turn) }).await.unwrap();
+    let (interrupted, output) = server.ended(&turn.task_id).await;
+    assert_eq!((interrupted.status(), server.strays().len()), (TaskStatus::Killed, 0));
+    assert_has!(output.text, "Partial work", "working, cancelled");
+
+    let task_id = server.send(&agent_id(&turn), "ask").await.unwrap().task.unwrap().task_id;
+    server.first_active("question").await;
+    assert_eq!((server.stop(&task_id).await.status(), server.strays().len()), (TaskStatus::Killed, 0));
+    assert_has!(server.view(&task_id).await.text, "permission cancelled");
+    assert_eq!(server.converse(&agent_id(&turn), "more").await.1.text, "more;");
+}
+
+#[tokio::test]
 async fn it_is_no_way_around_a_restriction() {
     let start = json!({ "description": "d", "prompt": "go", "subagent_type": "other" });
     let (server, _provider) =

@@ -9,7 +9,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use sidework_client::{Client, call};
-use sidework_proto::{CLAIM_HEADER, Reason, Result, id, time, v1::*};
+use sidework_proto::{CLAIM_HEADER, Error, Reason, Result, id, time, v1::*};
 use sidework_serving::traces::{Place, Span};
 use tokio::{sync::watch, task::JoinSet};
 
@@ -25,6 +25,7 @@ pub struct Claim {
     pub acting: Client,
     epoch: i64,
     news: watch::Sender<i64>,
+    stopping: watch::Sender<bool>,
 }
 
 #[derive(Clone, Default)]
@@ -76,12 +77,13 @@ async fn hold(service: Arc<Service>, offer: ClaimTasksResponse) {
     let Ok(acting) = service.coordinator.with_header(CLAIM_HEADER, &format!("{}:{epoch}", task.task_id)) else {
         return;
     };
-    let claim = Claim { service, task, acting, epoch, news: watch::Sender::new(0) };
+    let claim =
+        Claim { service, task, acting, epoch, news: watch::Sender::new(0), stopping: watch::Sender::new(false) };
     let began = SystemTime::now();
     let stopped = tokio::select! {
         biased;
-        stopped = claim.hear_stop() => stopped,
-        () = claim.keep_alive(lease / 3) => false,
+        () = claim.listen() => claim.is_stopping(),
+        () = claim.keep_alive(lease / 3) => claim.is_stopping(),
         stopped = claim.see_through() => stopped,
     };
     claim.trace(
@@ -105,6 +107,10 @@ async fn hold(service: Arc<Service>, offer: ClaimTasksResponse) {
     }
 }
 
+fn being_stopped() -> Error {
+    Reason::ParentStopping.error("the task is being stopped")
+}
+
 impl Claim {
     /// Adds a span, which ends now, under the task's.
     pub fn trace(&self, name: &str, began: SystemTime, (key, value): (&'static str, &impl ToString), failed: bool) {
@@ -113,18 +119,29 @@ impl Claim {
         Place::under_task(&self.task.trace_id, &self.task.task_id).record(span);
     }
 
-    /// True for a stop, and false once the claim is over.
-    async fn hear_stop(&self) -> bool {
+    /// Returns once the claim is over.
+    async fn listen(&self) {
         let request = WatchClaimRequest { task_id: self.task.task_id.clone(), epoch: self.epoch, ..Default::default() };
         let open = async |client: Client, request| client.workers().watch_claim(request).await;
         let mut changes = Box::pin(self.service.coordinator.resume(request, open, |_, _| false));
         while let Ok(Some(change)) = changes.try_next().await {
-            if change.stop() != StopRequest::Unspecified {
-                return true;
-            }
+            self.stopping.send_replace(change.stop() != StopRequest::Unspecified);
             self.news.send_replace(change.news);
         }
-        false
+    }
+
+    fn is_stopping(&self) -> bool {
+        *self.stopping.borrow()
+    }
+
+    /// Drops `work` and fails with `ParentStopping` as soon as a stop is asked for.
+    pub async fn unless_stopped(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let mut stopping = self.stopping.subscribe();
+        tokio::select! {
+            biased;
+            _ = stopping.wait_for(|stopping| *stopping) => Err(being_stopped()),
+            done = work => done,
+        }
     }
 
     async fn keep_alive(&self, every: Duration) {
@@ -138,11 +155,11 @@ impl Claim {
 
     /// Each kind's work is boxed, so that a claim is not as large as the largest of them.
     async fn attempt(&self) -> Result<()> {
-        let Some(details) = self.task.agent() else { return workflow::run(self).boxed().await };
+        let Some(details) = self.task.agent() else { return self.unless_stopped(workflow::run(self).boxed()).await };
         let pin = Pin::load(&self.service, &details.agent_id).await?;
         match &pin.acp {
             Some(command) => acp::run(self, &pin, command).boxed().await,
-            None => turn::run(self, &pin).boxed().await,
+            None => self.unless_stopped(turn::run(self, &pin).boxed()).await,
         }
     }
 
@@ -156,12 +173,12 @@ impl Claim {
             let attempt = std::panic::AssertUnwindSafe(self.attempt()).catch_unwind().await.unwrap_or_else(panicked);
             let Err(error) = attempt else { return false };
             match error.reason {
+                _ if self.is_stopping() => return true,
                 Reason::ClaimLost => return false,
                 Reason::ParentStopping => return true,
                 Reason::StoreUnavailable | Reason::DiskFull => {
                     tracing::warn!(task_id = self.task.task_id, %error, "waiting for the store")
                 }
-
                 // This reason says nothing that its message does not.
                 Reason::WrongState if self.settle(Outcome::failed("error", &error.message), None).await.is_ok() => {
                     return false;
@@ -184,7 +201,7 @@ impl Claim {
         .await?;
         match response.stop() {
             StopRequest::Unspecified => Ok(response),
-            _ => Err(Reason::ParentStopping.error("the task is being stopped")),
+            _ => Err(being_stopped()),
         }
     }
 

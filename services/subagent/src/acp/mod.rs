@@ -1,20 +1,24 @@
 //! A turn of an agent that is another program, which speaks the Agent Client Protocol (version 1).
 
 mod peer;
+mod permission;
+
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use sidework_output::prefix;
-use sidework_proto::{
-    Result, fail,
-    v1::{start_task_request::Spec, *},
-};
+use sidework_proto::{Reason, Result, fail, v1::RenewClaimRequest};
 
-use self::peer::Peer;
+use self::{peer::Peer, permission::ToolCalls};
 use crate::{
     claim::{Claim, Outcome},
     pin::Pin,
     transcript::{self, Block, Entry, Reply, Tokens},
 };
+
+/// How long a stopped agent has to answer its cancellation and leave, before its turn ends without that.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
+const PROMPT: &str = "session/prompt";
 
 struct Dialogue<'a> {
     claim: &'a Claim,
@@ -24,8 +28,12 @@ struct Dialogue<'a> {
     reached: usize,
     /// What the agent has said since its last tool call.
     text: String,
-    /// The title and input of the latest tool calls by id, since a permission request may give the id alone.
-    calls: std::collections::HashMap<String, (Value, Value)>,
+    calls: ToolCalls,
+    /// The id of the prompt that the agent is working on.
+    open_prompt: Option<u64>,
+    /// The id of the permission request that it is waiting on.
+    open_permission: Option<Value>,
+    cancelled: bool,
 }
 
 /// The agent's own id for the conversation, and whether a new process can load it.
@@ -39,36 +47,75 @@ pub fn link(entries: &[Entry]) -> Option<(&str, bool)> {
 pub async fn run(claim: &Claim, pin: &Pin, command: &str) -> Result<()> {
     let entries = transcript::load(&claim.service.records, &pin.child_id).await?;
     let reached = entries.len() - transcript::of_turn(&entries, &claim.task.task_id).len();
-    let mut dialogue = Dialogue { claim, pin, entries, reached, text: String::new(), calls: Default::default() };
-    dialogue.record(Entry::Turn { task_id: claim.task.task_id.clone() }).await?;
-    let mut outcome = Outcome::failed("error", "it had no message to answer");
-    // A message that comes just as the turn ends needs the program once more.
-    for round in 0.. {
-        let mut prompt = dialogue.next_prompt().await?;
-        if prompt.is_some() {
-            let mut peer = Peer::start(&claim.acting, command, format!("{}-{round}", claim.task.task_id)).await?;
-            let session_id = dialogue.open(&mut peer).await?;
-            while let Some(text) = prompt {
-                // Each message gets an answer of its own, and the parent is owed them all.
-                let earlier = std::mem::take(&mut outcome.result);
-                outcome = dialogue.prompt(&mut peer, &session_id, text).await?;
-                if !earlier.is_empty() {
-                    outcome.result = format!("{earlier}\n\n{}", outcome.result);
-                }
-                prompt = dialogue.next_prompt().await?;
-            }
-            dialogue.record(Entry::Note { text: "The agent's program was closed.".into() }).await?;
-            peer.end().await?;
-        }
-        let position = transcript::inbox_position(&dialogue.entries[..dialogue.reached]);
-        if dialogue.reached == dialogue.entries.len() && claim.settle(outcome.clone(), Some(position)).await? {
-            break;
-        }
+    let mut dialogue = Dialogue {
+        claim,
+        pin,
+        entries,
+        reached,
+        text: String::new(),
+        calls: ToolCalls::default(),
+        open_prompt: None,
+        open_permission: None,
+        cancelled: false,
+    };
+    let mut program = None;
+    let held = claim.unless_stopped(dialogue.hold(command, &mut program)).await;
+    if let Some(peer) = program.filter(|_| held.as_ref().is_err_and(|error| error.reason == Reason::ParentStopping)) {
+        // The program is stopped with the turn, whatever comes of this.
+        let _ = tokio::time::timeout(CANCEL_PATIENCE, dialogue.cancel(peer)).await;
     }
-    Ok(())
+    held
 }
 
 impl Dialogue<'_> {
+    /// `program` is the caller's, so that it can still be spoken to once this has been dropped for a stop.
+    async fn hold(&mut self, command: &str, program: &mut Option<Peer>) -> Result<()> {
+        let claim = self.claim;
+        self.record(Entry::Turn { task_id: claim.task.task_id.clone() }).await?;
+        let mut outcome = Outcome::failed("error", "it had no message to answer");
+        // A message that comes just as the turn ends needs the program once more.
+        for round in 0.. {
+            let mut prompt = self.next_prompt().await?;
+            if prompt.is_some() {
+                let peer = program
+                    .insert(Peer::start(&claim.acting, command, format!("{}-{round}", claim.task.task_id)).await?);
+                let session_id = self.open(peer).await?;
+                while let Some(text) = prompt {
+                    // Each message gets an answer of its own, and the parent is owed them all.
+                    let earlier = std::mem::take(&mut outcome.result);
+                    outcome = self.prompt(peer, &session_id, text).await?;
+                    if !earlier.is_empty() {
+                        outcome.result = format!("{earlier}\n\n{}", outcome.result);
+                    }
+                    prompt = self.next_prompt().await?;
+                }
+                self.record(Entry::Note { text: "The agent's program was closed.".into() }).await?;
+                peer.end().await?;
+                *program = None;
+            }
+            let position = transcript::inbox_position(&self.entries[..self.reached]);
+            if self.reached == self.entries.len() && claim.settle(outcome.clone(), Some(position)).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls off the open prompt, and keeps what the agent has said by the time that it confirms.
+    async fn cancel(&mut self, mut peer: Peer) -> Result<()> {
+        self.cancelled = true;
+        if let (Some(prompt), Some((session_id, _))) = (self.open_prompt, link(&self.entries)) {
+            peer.send(json!({ "method": "session/cancel", "params": { "sessionId": session_id } })).await?;
+            if let Some(asked) = self.open_permission.take() {
+                peer.send(json!({ "id": asked, "result": permission::cancelled() })).await?;
+            }
+            // Some agents confirm with an error, or by leaving.
+            let _ = self.serve_until_answered(&mut peer, PROMPT, prompt).await;
+            self.said(Tokens::default()).await?;
+        }
+        peer.end().await
+    }
+
     async fn record(&mut self, entry: Entry) -> Result<()> {
         if self.reached == self.entries.len() {
             self.claim
@@ -128,13 +175,11 @@ impl Dialogue<'_> {
     }
 
     async fn prompt(&mut self, peer: &mut Peer, session_id: &str, text: String) -> Result<Outcome> {
+        self.open_prompt = Some(peer.next_id());
         let result = self
-            .call(
-                peer,
-                "session/prompt",
-                json!({ "sessionId": session_id, "prompt": [{ "type": "text", "text": text }] }),
-            )
+            .call(peer, PROMPT, json!({ "sessionId": session_id, "prompt": [{ "type": "text", "text": text }] }))
             .await?;
+        self.open_prompt = None;
         let count = |name: &str| result["usage"][name].as_i64().unwrap_or(0).clamp(0, 1 << 40);
         let text = self
             .said(Tokens { input: count("inputTokens"), output: count("outputTokens"), ..Tokens::default() })
@@ -166,9 +211,13 @@ impl Dialogue<'_> {
             .map(|()| text)
     }
 
-    /// Makes a request, and serves the agent until it has answered.
     async fn call(&mut self, peer: &mut Peer, method: &str, params: Value) -> Result<Value> {
-        let id = peer.ask(method, params).await?;
+        let id = peer.next_id();
+        peer.send(json!({ "id": id, "method": method, "params": params })).await?;
+        self.serve_until_answered(peer, method, id).await
+    }
+
+    async fn serve_until_answered(&mut self, peer: &mut Peer, method: &str, id: u64) -> Result<Value> {
         loop {
             let mut message = peer.receive().await?;
             match (message["method"].as_str(), message.get("id")) {
@@ -179,13 +228,12 @@ impl Dialogue<'_> {
                     fail!(WrongState, "the agent refused {method}: {}", prefix(&message["error"].to_string(), 900))
                 }
                 // Loading a session replays its history, which the transcript already has.
-                (Some("session/update"), _) if method == "session/prompt" => {
-                    self.note(&message["params"]["update"]).await?
-                }
+                (Some("session/update"), _) if method == PROMPT => self.note(&message["params"]["update"]).await?,
                 (Some("session/request_permission"), Some(asked)) => {
-                    self.remember(&message["params"]["toolCall"]);
-                    let outcome = self.permit(&message["params"], peer.request_id()).await?;
-                    peer.send(json!({ "id": asked, "result": { "outcome": outcome } })).await?;
+                    self.open_permission = Some(asked.clone());
+                    let result = self.permit(&message["params"], format!("{}-ask", peer.request_id())).await?;
+                    self.open_permission = None;
+                    peer.send(json!({ "id": asked, "result": result })).await?;
                 }
                 (Some(_), Some(asked)) => {
                     peer.send(json!({ "id": asked, "error": { "code": -32601, "message": "Method not found" } }))
@@ -196,22 +244,18 @@ impl Dialogue<'_> {
         }
     }
 
-    fn remember(&mut self, call: &Value) {
-        let Some(id) = call["toolCallId"].as_str() else { return };
-        if matches!(call["status"].as_str(), Some("completed" | "failed")) {
-            self.calls.remove(id);
-            return;
+    async fn permit(&mut self, params: &Value, request_id: String) -> Result<Value> {
+        if self.cancelled {
+            return Ok(permission::cancelled());
         }
-        let (title, input) = self.calls.entry(id.into()).or_default();
-        for (known, given) in [(title, &call["title"]), (input, &call["rawInput"])] {
-            if !given.is_null() {
-                *known = given.clone();
-            }
-        }
+        self.calls.update(&params["toolCall"]);
+        let question =
+            format!("{} asks for permission: {}", self.pin.child_id, self.calls.describe(&params["toolCall"]));
+        permission::seek(self.claim, request_id, &question, &params["options"]).await
     }
 
     async fn note(&mut self, update: &Value) -> Result<()> {
-        self.remember(update);
+        self.calls.update(update);
         match update["sessionUpdate"].as_str() {
             Some("agent_message_chunk") => {
                 self.text.push_str(update["content"]["text"].as_str().unwrap_or_default());
@@ -227,66 +271,5 @@ impl Dialogue<'_> {
             }
             _ => Ok(()),
         }
-    }
-
-    /// Anything but one of the agent's own options counts as a refusal.
-    async fn permit(&self, params: &Value, request_id: String) -> Result<Value> {
-        let offered: Vec<&Value> = params["options"].as_array().into_iter().flatten().take(3).collect();
-        let mut labels: Vec<String> = Vec::new();
-        for name in offered.iter().map(|option| option["name"].as_str().unwrap_or("Option")).chain(["Cancel"]) {
-            let name = prefix(name, 200).to_owned();
-            labels.push(if labels.contains(&name) || name.trim().is_empty() {
-                format!("{name} ({})", labels.len() + 1)
-            } else {
-                name
-            });
-        }
-        let call = &params["toolCall"];
-        let known = call["toolCallId"].as_str().and_then(|id| self.calls.get(id));
-        let (title, input) = known.map_or((&call["title"], &call["rawInput"]), |(title, input)| (title, input));
-        let title = title.as_str().unwrap_or("use a tool");
-        let question = format!(
-            "{} asks for permission: {title}\n{}",
-            self.pin.child_id,
-            if input.is_null() { String::new() } else { input.to_string() }
-        );
-        let refusal = params["options"].as_array().into_iter().flatten().find(|option| option["kind"] == "reject_once");
-        let decide = |chosen: Option<&Value>| {
-            chosen.or(refusal).map_or(
-                json!({ "outcome": "cancelled" }),
-                |option| json!({ "outcome": "selected", "optionId": option["optionId"] }),
-            )
-        };
-        // A person must be shown all that they are approving.
-        if question.len() > 48 << 10 {
-            return Ok(decide(None));
-        }
-        let options =
-            labels.iter().map(|label| QuestionOption { label: label.clone(), description: String::new() }).collect();
-        let items = vec![QuestionItem {
-            question: question.trim().into(),
-            header: "Permission".into(),
-            options,
-            multi_select: false,
-        }];
-        let asked = self
-            .claim
-            .acting
-            .start(StartTaskRequest {
-                request_id: format!("{request_id}-ask"),
-                spec: Some(Spec::Question(QuestionSpec { items })),
-                ..Default::default()
-            })
-            .await?;
-        let ended = self
-            .claim
-            .acting
-            .wait(WaitForRequest { task_ids: vec![asked.task.unwrap_or_default().task_id], ..Default::default() })
-            .await?
-            .ended;
-        let label = ended.first().and_then(|ended| ended.task.as_ref()?.question()?.answers.first()?.labels.first());
-        let chosen =
-            offered.iter().zip(&labels).find(|(_, offered)| Some(*offered) == label).map(|(option, _)| *option);
-        Ok(decide(chosen))
     }
 }

@@ -4,7 +4,7 @@
 //! dialogue is simply held again, and what was already sent is not sent twice.
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use serde_json::{Value, json};
+use serde_json::Value;
 use sidework_client::{Client, call};
 use sidework_output::suffix;
 use sidework_proto::{
@@ -60,23 +60,23 @@ impl Peer {
         format!("{}-{}", self.task_id, self.sent)
     }
 
-    /// Returns the request's id.
-    pub async fn ask(&mut self, method: &str, params: Value) -> Result<u64> {
-        let id = self.sent;
-        self.send(json!({ "id": id, "method": method, "params": params })).await.map(|()| id)
+    /// The JSON-RPC id for a request that is the next message sent.
+    pub fn next_id(&self) -> u64 {
+        self.sent
     }
 
     pub async fn send(&mut self, mut message: Value) -> Result<()> {
         message["jsonrpc"] = "2.0".into();
         let (acting, data) = (&self.acting, format!("{message}\n").into());
-        let written = call!(acting.tasks.write_input(WriteInputRequest {
+        let request = WriteInputRequest {
             task_id: self.task_id.clone(),
             request_id: self.request_id(),
             data,
             ..Default::default()
-        }))
-        .await;
+        };
+        // Counted first, so that a write which a stop cuts off does not share its request id with the next.
         self.sent += 1;
+        let written = call!(acting.tasks.write_input(request)).await;
         match written {
             // The next read says how it ended.
             Err(error) if matches!(error.reason, Reason::InputClosed | Reason::WrongState) => Ok(()),
@@ -115,7 +115,7 @@ impl Peer {
     }
 
     /// Closing its input first gives it a moment to save its session.
-    pub async fn end(self) -> Result<()> {
+    pub async fn end(&mut self) -> Result<()> {
         let (acting, task_id) = (&self.acting, self.task_id.clone());
         let _ = acting
             .tasks()
