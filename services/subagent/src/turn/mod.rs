@@ -35,6 +35,8 @@ struct Turn<'a> {
     structured: Option<Structured>,
     /// The whole transcript. An entry's position is its index plus one.
     entries: Vec<Entry>,
+    /// How many of them are stored. The rest are stored while the inbox is next read.
+    stored: usize,
     /// The model's window in tokens, lowered if the provider shows it to be smaller.
     window: i64,
 }
@@ -99,6 +101,7 @@ impl<'a> Turn<'a> {
             structured,
             settings: settings.subagents,
             pin,
+            stored: entries.len(),
             entries,
         };
         if turn.own().is_empty() {
@@ -109,7 +112,7 @@ impl<'a> Turn<'a> {
                 text: CUT_OFF.into(),
                 is_error: true,
             });
-            turn.append(closed.chain([Entry::Turn { task_id: claim.task.task_id.clone() }]).collect()).await?;
+            turn.entries.extend(closed.chain([Entry::Turn { task_id: claim.task.task_id.clone() }]));
         }
         Ok(turn)
     }
@@ -124,20 +127,30 @@ impl<'a> Turn<'a> {
     }
 
     async fn append(&mut self, entries: Vec<Entry>) -> Result<()> {
-        self.claim.service.records.append(&self.pin.child_id, self.entries.len() as i64, &entries).await?;
         self.entries.extend(entries);
+        self.store().await
+    }
+
+    async fn store(&mut self) -> Result<()> {
+        if self.stored < self.entries.len() {
+            let records = &self.claim.service.records;
+            records.append(&self.pin.child_id, self.stored as i64, &self.entries[self.stored..]).await?;
+            self.stored = self.entries.len();
+        }
         Ok(())
     }
 
     /// Moves the inbox into the transcript and reports the usage. Returns the whole tree's.
     async fn read_inbox(&mut self) -> Result<Usage> {
+        let claim = self.claim;
         loop {
             let (usage, inbox_position) =
                 (Some(transcript::usage(self.own())), Some(transcript::inbox_position(&self.entries)));
-            let renewed = self
-                .claim
-                .renew(RenewClaimRequest { usage, inbox_position, activity: Some(String::new()), ..Default::default() })
-                .await?;
+            let request =
+                RenewClaimRequest { usage, inbox_position, activity: Some(String::new()), ..Default::default() };
+            // Replies and messages are stored at once, so neither commit depends on the other.
+            let (stored, renewed) = tokio::join!(self.store(), claim.renew(request));
+            let renewed = stored.and(renewed)?;
             if renewed.inbox.is_empty() {
                 return Ok(renewed.tree_usage.unwrap_or_default());
             }
