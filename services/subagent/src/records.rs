@@ -1,12 +1,13 @@
 //! What this service stores, as JSON: one document for each agent (its pin) or run, and one append-only log.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::Stream;
 use serde::{Serialize, de::DeserializeOwned};
 use sidework_proto::{Reason, Result};
 use sidework_serving::topics::Topics;
 use sidework_store::{Hint, Location, Store, Tx, args};
+use tokio::sync::mpsc;
 
 /// A released migration is never edited; a change is a new one at the end.
 const MIGRATIONS: &[&str] = &["
@@ -19,10 +20,15 @@ const MIGRATIONS: &[&str] = &["
     );
 "];
 
+/// Telling other replicas costs a commit, and serves only those who follow a log from there.
+const HINT_PAUSE: Duration = Duration::from_millis(100);
+
 pub struct Records {
     store: Store,
     /// By id: the log has grown, or this is the reply being written.
     live: Arc<Topics<String>>,
+    /// Takes the id of each log that has grown, if there can be other replicas to tell.
+    grown: Option<mpsc::UnboundedSender<String>>,
 }
 
 pub enum Update<T> {
@@ -58,10 +64,27 @@ fn insert(tx: &mut Tx, id: &str, after: i64, bodies: &[String]) -> Result<()> {
     Ok(())
 }
 
+/// The queue holds one pause's worth of ids, since no log grows while the store is away.
+async fn tell_replicas(store: Store, mut untold: mpsc::UnboundedReceiver<String>) {
+    let mut batch = Vec::new();
+    while untold.recv_many(&mut batch, usize::MAX).await > 0 {
+        let ids: HashSet<String> = batch.drain(..).collect();
+        let told = store.transact(move |tx| {
+            ids.into_iter().for_each(|id| tx.hint(|| id));
+            Ok(())
+        });
+        let _ = tokio::join!(told, tokio::time::sleep(HINT_PAUSE));
+    }
+}
+
 impl Records {
     pub async fn open(location: Location) -> Result<Records> {
-        let records = Records { store: Store::open(location, MIGRATIONS).await?, live: Arc::default() };
+        let mut records =
+            Records { store: Store::open(location, MIGRATIONS).await?, live: Arc::default(), grown: None };
         if let (Some(mut hints), live) = (records.store.hints()?, records.live.clone()) {
+            let (grown, untold) = mpsc::unbounded_channel();
+            records.grown = Some(grown);
+            tokio::spawn(tell_replicas(records.store.clone(), untold));
             tokio::spawn(async move {
                 while let Some(hint) = hints.recv().await {
                     let grown = if let Hint::Told(id) = hint { vec![id] } else { live.names() };
@@ -110,10 +133,13 @@ impl Records {
         entries: &[T],
     ) -> impl Future<Output = Result<()>> + use<T> {
         let (id, bodies, live) = (id.to_owned(), entries.iter().map(encode).collect::<Vec<_>>(), self.live.clone());
+        let grown = self.grown.clone();
         self.store.transact(move |tx| {
             insert(tx, &id, after, &bodies)?;
-            tx.hint(|| id.clone());
-            tx.after_sync(move || live.publish(&id, String::new));
+            tx.after_sync(move || {
+                live.publish(&id, String::new);
+                let _ = grown.map(|grown| grown.send(id));
+            });
             Ok(())
         })
     }
