@@ -20,7 +20,7 @@ use crate::{
     ledger::{
         Ledger,
         admission::Draft,
-        claims, inbox,
+        claims,
         task_row::{Claim, Facts, TaskRow},
     },
     lifecycle::{Event, Report},
@@ -140,8 +140,7 @@ pub async fn renew_claim(caller: &Caller, request: RenewClaimRequest) -> Result<
             response.tree_usage = Some(ledger.record_usage(&mut row, usage)?);
         }
         if let Some(position) = request.inbox_position {
-            ledger.acknowledge_through(&row.session, row.actor(), position)?;
-            let entries = ledger.read_inbox(&row.session, row.actor(), position, inbox::PAGE)?;
+            let entries = ledger.advance_inbox(&row.session, row.actor(), position)?;
             response.inbox =
                 entries.into_iter().map(|entry| InboxItem { position: entry.position, text: entry.text }).collect();
         }

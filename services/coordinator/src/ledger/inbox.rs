@@ -120,6 +120,16 @@ impl Ledger<'_, '_> {
         self.tx.execute(sql, args![session.as_str(), owner, position]).map(drop)
     }
 
+    /// Acknowledges through `position` and reads on from there. Most steps find no mail, which takes one query.
+    pub fn advance_inbox(&mut self, session: &SessionKey, owner: &str, position: i64) -> Result<Vec<Entry>> {
+        let sql = "SELECT seq FROM inbox WHERE session = $1 AND owner = $2 LIMIT 1";
+        if self.tx.first(sql, args![session.as_str(), owner])?.is_none() {
+            return Ok(Vec::new());
+        }
+        self.acknowledge_through(session, owner, position)?;
+        self.read_inbox(session, owner, position, PAGE)
+    }
+
     /// For the host. A notification's id finds it in any session of the tenant, as a task's does.
     pub fn acknowledge(&mut self, session: &SessionKey, id: &str) -> Result<()> {
         if let Some(through) = id.strip_prefix(REMINDER_PREFIX).and_then(|through| through.parse().ok()) {
