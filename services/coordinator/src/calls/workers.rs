@@ -113,14 +113,8 @@ fn workable(ledger: &mut Ledger, caller: &Caller, task_id: &str) -> Result<TaskR
     }
 }
 
-fn holds(row: &TaskRow, epoch: i64) -> bool {
-    row.is_claimed() && row.facts.claim.epoch == epoch
-}
-
 fn renewed(ledger: &mut Ledger, caller: &Caller, task_id: &str, epoch: i64) -> Result<TaskRow> {
-    let mut row = Some(workable(ledger, caller, task_id)?)
-        .filter(|row| holds(row, epoch))
-        .ok_or_else(|| claims::lost(task_id))?;
+    let mut row = claims::held(Some(workable(ledger, caller, task_id)?), task_id, epoch)?;
     ledger.renew(&mut row);
     Ok(row)
 }
@@ -155,7 +149,7 @@ pub fn watch_claim(caller: Caller, request: WatchClaimRequest) -> impl Stream<It
         let updates = caller.coordinator.hub.tasks.subscribe(&task_id);
         let mut watch = Watch::new(&caller, updates, caller.transact(move |ledger, caller| workable(ledger, caller, &task_id)).await?);
         let mut last = None;
-        while holds(&watch.row, request.epoch) {
+        while watch.row.is_held_at(request.epoch) {
             let reason = watch.row.life.stop.as_ref().map(|stop| stop.cause.reason.clone()).unwrap_or_default();
             let wanted = WatchClaimResponse { stop: watch.row.stop_request().into(), reason, news: watch.row.facts.claim.news };
             if last.replace(wanted.clone()).as_ref() != Some(&wanted) {
@@ -195,7 +189,7 @@ pub async fn settle_task(caller: &Caller, request: SettleTaskRequest) -> Result<
     let settled = caller.transact(move |ledger, caller| {
         let mut row = workable(ledger, caller, &request.task_id)?;
         let mut accepted = true;
-        if holds(&row, request.epoch) {
+        if row.is_held_at(request.epoch) {
             accepted = ledger.may_end(&mut row, request.inbox_position, report == Report::Succeeded)?;
             if accepted {
                 ledger.crash_point_after_commit("coordinator-after-settle");

@@ -16,8 +16,14 @@ pub fn lost(task_id: &str) -> sidework_proto::Error {
     Reason::ClaimLost.error(format_args!("this claim on {task_id} is over; stop working on it"))
 }
 
+impl TaskRow {
+    pub fn is_held_at(&self, epoch: i64) -> bool {
+        self.is_claimed() && self.facts.claim.epoch == epoch
+    }
+}
+
 pub fn held(row: Option<TaskRow>, task_id: &str, epoch: i64) -> Result<TaskRow> {
-    row.filter(|row| row.is_claimed() && row.facts.claim.epoch == epoch).ok_or_else(|| lost(task_id))
+    row.filter(|row| row.is_held_at(epoch)).ok_or_else(|| lost(task_id))
 }
 
 impl Ledger<'_, '_> {
