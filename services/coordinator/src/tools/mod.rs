@@ -4,6 +4,7 @@ mod agents;
 mod catalog;
 mod files;
 pub mod mcp;
+mod once;
 pub mod permissions;
 pub mod records;
 mod tasks;

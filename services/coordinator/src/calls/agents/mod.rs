@@ -1,21 +1,21 @@
 //! `AgentService`.
 
 mod prepared;
+mod relay;
 mod send;
 mod start;
 
 use futures::Stream;
 pub use prepared::Prepared;
+pub use relay::relay;
 pub use send::{Delivery, deliver, send_message};
 use sidework_proto::{
-    Error, Result, fail,
+    Result, fail,
     runner::SurveyRequest,
     subagent::{ForgetRequest, ParseDefinitionsRequest, ParseDefinitionsResponse, ReadTranscriptRequest},
     v1::*,
 };
-use sidework_serving::Backoff;
 pub use start::{inherited_rights, start};
-use tonic::{Response, Status, Streaming};
 
 use super::watch::await_gone;
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
     checks,
     ledger::{Ledger, agents::AgentRow},
     lifecycle::Cause,
-    peers::{PATIENCE, ask, ask_runner, ask_subagents},
+    peers::{PATIENCE, ask_runner, ask_subagents},
     tools::mcp,
 };
 
@@ -134,42 +134,6 @@ pub fn attach_agent(caller: Caller, request: AttachAgentRequest) -> impl Stream<
         for await step in relay(request.position, settled, read, |step| step.entries.first().map_or(0, |entry| entry.position)) {
             for entry in step?.entries {
                 yield AttachAgentResponse { entry: Some(entry) };
-            }
-        }
-    }
-}
-
-/// Follows a log of the subagent service from `position`, across its restarts, until `over` and then to its end.
-pub fn relay<'a, T: 'a, F>(
-    mut position: i64,
-    over: impl Future<Output = Result<()>> + 'a,
-    read: impl Fn(i64, bool) -> F + 'a,
-    position_of: fn(&T) -> i64,
-) -> impl Stream<Item = Result<T>> + 'a
-where
-    F: Future<Output = Result<Response<Streaming<T>>, Status>>,
-{
-    async_stream::try_stream! {
-        let (mut over, mut follow, mut backoff) = (Box::pin(over), true, Backoff::default());
-        'reading: loop {
-            let mut items = ask("subagent service", PATIENCE, || read(position, follow)).await?;
-            loop {
-                let next = tokio::select! {
-                    item = items.message() => Ok(Some(item.map_err(Error::from))),
-                    over = &mut over, if follow => over.map(|()| None),
-                };
-                match next? {
-                    Some(Ok(Some(item))) => {
-                        position = position.max(position_of(&item));
-                        yield item;
-                        continue;
-                    }
-                    Some(Ok(None)) if !follow => break 'reading,
-                    Some(Err(error)) if !error.is_transient() => Err(error)?,
-                    Some(_) => backoff.pause().await,
-                    None => follow = false,
-                }
-                break;
             }
         }
     }
