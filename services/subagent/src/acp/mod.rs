@@ -13,6 +13,7 @@ use self::{peer::Peer, permission::ToolCalls};
 use crate::{
     claim::{Claim, Outcome},
     pin::Pin,
+    providers::count_of,
     transcript::{self, Block, Entry, Reply, Tokens},
 };
 
@@ -180,7 +181,7 @@ impl Dialogue<'_> {
             .call(peer, PROMPT, json!({ "sessionId": session_id, "prompt": [{ "type": "text", "text": text }] }))
             .await?;
         self.open_prompt = None;
-        let count = |name: &str| result["usage"][name].as_i64().unwrap_or(0).clamp(0, 1 << 40);
+        let count = |name: &str| count_of(&result["usage"][name]);
         let text = self
             .said(Tokens { input: count("inputTokens"), output: count("outputTokens"), ..Tokens::default() })
             .await?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Failure, Format, Message, Prompt, count_of, text_of};
+use super::{Failure, Format, Message, Prompt, count_of, openai_tokens, text_of};
 use crate::transcript::{Block, Call, Finish, Reply, Tokens};
 
 pub fn body(prompt: &Prompt, base_url: &str) -> Value {
@@ -114,13 +114,7 @@ impl Format for Reader {
         }
         let (choice, usage) = (&event["choices"][0], &event["usage"]);
         if usage.is_object() {
-            let cache_read = count_of(&usage["prompt_tokens_details"]["cached_tokens"]);
-            self.tokens = Tokens {
-                input: count_of(&usage["prompt_tokens"]),
-                output: count_of(&usage["completion_tokens"]),
-                cache_read,
-                cache_write: count_of(&usage["prompt_tokens_details"]["cache_write_tokens"]),
-            };
+            self.tokens = openai_tokens(usage, "prompt", "completion");
         }
         let delta = &choice["delta"];
         for piece in [text_of(&delta["content"]), text_of(&delta["refusal"])] {

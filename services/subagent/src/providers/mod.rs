@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use self::events::Events;
 use crate::{
     routes::{Endpoint, Route},
-    transcript::{Block, Call, Finish, Reply},
+    transcript::{Block, Call, Finish, Reply, Tokens},
 };
 
 pub struct Tool {
@@ -223,6 +223,17 @@ fn text_of(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn count_of(value: &Value) -> i64 {
+pub fn count_of(value: &Value) -> i64 {
     value.as_i64().unwrap_or(0).clamp(0, 1 << 40)
+}
+
+/// OpenAI's two formats count alike, under different words for input and output.
+fn openai_tokens(usage: &Value, input: &str, output: &str) -> Tokens {
+    let details = &usage[format!("{input}_tokens_details")];
+    Tokens {
+        input: count_of(&usage[format!("{input}_tokens")]),
+        output: count_of(&usage[format!("{output}_tokens")]),
+        cache_read: count_of(&details["cached_tokens"]),
+        cache_write: count_of(&details["cache_write_tokens"]),
+    }
 }

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Failure, Format, Message, Prompt, count_of, text_of};
-use crate::transcript::{Block, Call, Finish, Reply, Tokens};
+use super::{Failure, Format, Message, Prompt, openai_tokens, text_of};
+use crate::transcript::{Block, Call, Finish, Reply};
 
 pub fn body(prompt: &Prompt) -> Value {
     let mut input = Vec::new();
@@ -103,14 +103,7 @@ impl Format for Reader {
                 Finish::MaxTokens
             };
         }
-        let usage = &response["usage"];
-        let cache_read = count_of(&usage["input_tokens_details"]["cached_tokens"]);
-        reply.tokens = Tokens {
-            input: count_of(&usage["input_tokens"]),
-            output: count_of(&usage["output_tokens"]),
-            cache_read,
-            cache_write: count_of(&usage["input_tokens_details"]["cache_write_tokens"]),
-        };
+        reply.tokens = openai_tokens(&response["usage"], "input", "output");
         Some(reply)
     }
 }
