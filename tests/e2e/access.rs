@@ -108,6 +108,26 @@ async fn an_operator_takes_no_ending_and_the_log_says_who_did_what() {
 }
 
 #[tokio::test]
+async fn in_sqlite_an_audit_entry_past_its_retention_is_hidden_and_then_removed() {
+    let mut server = Server::with("[audit]\nretention = '1h'").await;
+    let listed = async |server: &Server| -> Vec<String> {
+        let entries = rpc!(server, admin.list_audit, ListAuditRequest {}).await.unwrap().entries;
+        entries.into_iter().map(|entry| entry.detail).collect()
+    };
+    let store = server.database("coordinator");
+    let stored = || store.query_row("SELECT count(*) FROM audit", [], |row| row.get::<_, i64>(0)).unwrap();
+    for command in [": old", ": young"] {
+        server.run(shell(command)).await;
+        store.execute("UPDATE audit SET seq = seq - 40 * 60 * 1000000", []).unwrap();
+    }
+    assert_eq!((listed(&server).await, stored()), (vec![": young".into()], 2));
+    // A server sweeps with its first entry.
+    server.restart().await;
+    server.run(shell(": new")).await;
+    assert_eq!((listed(&server).await, stored()), (vec![": new".into(), ": young".into()], 2));
+}
+
+#[tokio::test]
 async fn each_quota_refuses_by_name_and_spares_other_tenants() {
     let provider = Provider::start(|seen| if seen.prompt() == "slow" { Say::stall() } else { Say::text("done") }).await;
     let quotas = "[tenants.acme]\nmax_tasks = 3\nmax_agents = 1\nmax_sessions = 2\nmax_daily_tokens = 10";

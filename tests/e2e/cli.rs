@@ -118,6 +118,19 @@ async fn attach_shows_the_screen_passes_keys_and_can_leave() {
 }
 
 #[tokio::test]
+async fn a_models_text_cannot_draw_on_a_terminal_but_goes_down_a_pipe_as_it_is() {
+    let answer = "safe\x1b]0;title\x07\rforged";
+    let (server, _provider) = scripted(move |_| Say::text(answer)).await;
+    assert_eq!(server.cli(&["agents", "start", "go"]).await.1, format!("{answer}\n"));
+    let agent_id = agent_id(&server.run(agent("", "go")).await.0);
+    for arguments in ["agents start go".to_owned(), format!("agents attach {agent_id}")] {
+        let drawn = String::from_utf8(server.raw(&on_terminal(&server, &arguments).await).await).unwrap();
+        assert_has!(drawn, r"safe\u{1b}]0;title\u{7}\rforged");
+        assert!(!drawn.contains('\x07'), "{drawn:?}");
+    }
+}
+
+#[tokio::test]
 async fn top_shows_the_tree_and_its_keys_answer_detach_and_stop() {
     let questions =
         json!({ "questions": [{ "question": "Colour?", "options": [{ "label": "Red" }, { "label": "Blue" }] }] });
