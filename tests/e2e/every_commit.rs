@@ -1,26 +1,52 @@
 //! Each story is told again and again, with its service dying just before, and just after, each commit in turn.
 //! On PostgreSQL each commit goes through in turn with its answer lost, as when the database crashes.
 
+use std::{
+    fs,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
 use crate::{prelude::*, questions::colour, workflows};
 
-async fn through_every_commit(server: &Server, service: &str, story: impl AsyncFn(&str)) {
-    let sides: &[&str] =
-        if std::env::var("SIDEWORK_TEST_POSTGRES").is_ok() { &["unanswered"] } else { &["before", "after"] };
-    for side in sides {
-        let file = server.root.join(format!("crash/{service}-{side}-commit"));
-        let mut crashes = 0;
-        loop {
-            server.healthy().await;
-            std::fs::write(file.with_extension("new"), crashes.to_string())
-                .and(std::fs::rename(file.with_extension("new"), &file))
-                .unwrap();
-            story(&format!("{service}-{side}-{crashes}")).await;
-            if std::fs::remove_file(&file).is_ok() {
-                break;
-            }
-            crashes += 1;
+/// Arms each commit of a service in turn, until a story ends before its fault has struck.
+struct Faults {
+    service: &'static str,
+    sides: &'static [&'static str],
+    struck: u32,
+    armed: Option<PathBuf>,
+}
+
+impl Faults {
+    fn of(service: &'static str) -> Faults {
+        let sides: &[&str] =
+            if std::env::var("SIDEWORK_TEST_POSTGRES").is_ok() { &["unanswered"] } else { &["before", "after"] };
+        Faults { service, sides, struck: 0, armed: None }
+    }
+
+    /// Arms the next fault, and gives a name for that telling of the story.
+    async fn next(&mut self, server: &Server) -> Option<String> {
+        self.disarm();
+        let place = format!("{}-{}", self.service, self.sides.first()?);
+        server.healthy().await;
+        let file = self.armed.insert(server.root.join(format!("crash/{place}-commit")));
+        let draft = file.with_extension("new");
+        fs::write(&draft, self.struck.to_string()).and(fs::rename(&draft, file)).unwrap();
+        println!("{place}-{}", self.struck);
+        Some(format!("{place}-{}", self.struck))
+    }
+
+    fn disarm(&mut self) {
+        let Some(file) = self.armed.take() else { return };
+        if fs::remove_file(&file).is_ok() {
+            assert!(self.struck >= 3, "{file:?} struck only {} times", self.struck);
+            (self.sides, self.struck) = (&self.sides[1..], 0);
+        } else {
+            self.struck += 1;
         }
-        assert!(crashes >= 3, "{file:?} struck only {crashes} times");
     }
 }
 
@@ -42,7 +68,8 @@ async fn told(server: &Server, name: &str) -> Vec<TaskStatus> {
 #[ignore = "restarts a service dozens of times; .ci/run runs it"]
 async fn of_commands() {
     let server = Server::start().await;
-    let story = async |name: &str| {
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
         let (task, output) = server.run(named(name, shell(&format!("echo a >> {name}; echo out; exit 3")))).await;
         assert_eq!((task.process().unwrap().exit_code, output.text.as_str()), (Some(3), "out\n"), "{name}");
         let waited = server.spawn(named(name, shell(&format!("echo b >> {name}")))).await.task_id;
@@ -71,15 +98,15 @@ async fn of_commands() {
             deleted.err().is_none_or(|error| error.reason == Reason::TaskNotFound)
                 && !server.state.join("tasks").join(task.task_id).exists()
         );
-    };
-    through_every_commit(&server, "coordinator", story).await;
+    }
 }
 
 #[tokio::test]
 #[ignore = "restarts a service dozens of times; .ci/run runs it"]
 async fn of_questions_external_tasks_file_tools_and_sessions() {
     let server = Server::start().await;
-    let story = async |name: &str| {
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
         rpc!(server, sessions.open_session, OpenSessionRequest { session_id: name.into(), model: "m".into() })
             .await
             .unwrap();
@@ -130,8 +157,7 @@ async fn of_questions_external_tasks_file_tools_and_sessions() {
             [TaskStatus::Completed, TaskStatus::TimedOut, TaskStatus::Failed],
             "{name}"
         );
-    };
-    through_every_commit(&server, "coordinator", story).await;
+    }
 }
 
 #[tokio::test]
@@ -139,7 +165,8 @@ async fn of_questions_external_tasks_file_tools_and_sessions() {
 async fn of_tokens_and_runners() {
     let server = Server::start().await;
     let runner_id = server.run(shell("true")).await.0.process().unwrap().runner_id.clone();
-    let story = async |name: &str| {
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
         let holder = server.issue("local", Role::Host).await;
         for resume in [false, true] {
             rpc!(server, admin.drain_runner, DrainRunnerRequest { runner_id: runner_id.clone(), resume })
@@ -150,8 +177,7 @@ async fn of_tokens_and_runners() {
         }
         let _ = rpc!(server, admin.revoke_token, RevokeTokenRequest { token_id: holder.token_id.clone() }).await;
         assert_eq!(holder.client.start(shell("true")).await.unwrap_err().reason, Reason::Unauthenticated, "{name}");
-    };
-    through_every_commit(&server, "coordinator", story).await;
+    }
 }
 
 async fn appending_agents() -> (Server, Provider) {
@@ -165,9 +191,10 @@ async fn appending_agents() -> (Server, Provider) {
     .await
 }
 
-async fn of_an_agent_in(service: &str) {
+async fn of_an_agent_in(service: &'static str) {
     let (server, _provider) = appending_agents().await;
-    let story = async |name: &str| {
+    let mut faults = Faults::of(service);
+    while let Some(name) = faults.next(&server).await.as_deref() {
         let (turn, output) = server.ended(&server.spawn(named(name, agent("", name))).await.task_id).await;
         let agent_id = agent_id(&turn);
         assert_eq!(
@@ -180,20 +207,19 @@ async fn of_an_agent_in(service: &str) {
         assert_eq!(server.send(&agent_id, "late").await.unwrap_err().reason, Reason::Released);
         let _ = rpc!(server, agents.delete_agent, DeleteAgentRequest { agent_id: agent_id.clone() }).await;
         assert_eq!(server.send(&agent_id, "later").await.unwrap_err().reason, Reason::AgentNotFound);
-    };
-    through_every_commit(&server, service, story).await;
+    }
 }
 
-async fn of_a_workflow_in(service: &str) {
+async fn of_a_workflow_in(service: &'static str) {
     let (server, _provider) = appending_agents().await;
-    let story = async |name: &str| {
+    let mut faults = Faults::of(service);
+    while let Some(name) = faults.next(&server).await.as_deref() {
         let run =
             request(Spec::Workflow(workflows::launch(&format!("phase('one'); return await agent('{name}') + '!'"))));
         let output = server.ended(&server.spawn(named(name, run)).await.task_id).await.1;
         assert_eq!((output.text.as_str(), server.read(name).as_str()), ("\"out!\"", "x\n"), "{name}");
         assert_eq!(told(&server, name).await, [TaskStatus::Completed], "{name}");
-    };
-    through_every_commit(&server, service, story).await;
+    }
 }
 
 #[tokio::test]
