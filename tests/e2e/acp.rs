@@ -2,7 +2,7 @@
 
 use crate::prelude::*;
 
-fn define(server: &Server, name: &str, options: &str) {
+pub fn define(server: &Server, name: &str, options: &str) {
     server.write("agent.py", include_str!("acp_agent.py"));
     server.define(name, &format!("acp: python3 agent.py {options}"));
 }

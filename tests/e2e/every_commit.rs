@@ -54,6 +54,10 @@ fn named(name: &str, start: StartTaskRequest) -> StartTaskRequest {
     StartTaskRequest { session_id: name.into(), ..start }
 }
 
+fn leased(lease: u64) -> StartTaskRequest {
+    request(Spec::External(ExternalSpec { kind: "job".into(), lease: millis(lease), ..Default::default() }))
+}
+
 /// Takes the session's notifications, and gives the status in each.
 async fn told(server: &Server, name: &str) -> Vec<TaskStatus> {
     let list = || rpc!(server, sessions.list_notifications, ListNotificationsRequest { session_id: name.into() });
@@ -70,7 +74,12 @@ async fn of_commands() {
     let server = Server::start().await;
     let mut faults = Faults::of("coordinator");
     while let Some(name) = faults.next(&server).await.as_deref() {
-        let (task, output) = server.run(named(name, shell(&format!("echo a >> {name}; echo out; exit 3")))).await;
+        let start = StartTaskRequest {
+            request_id: name.into(),
+            ..named(name, shell(&format!("echo a >> {name}; echo out; exit 3")))
+        };
+        let (task, output) = server.run(start.clone()).await;
+        assert_eq!(server.run(start).await.0.task_id, task.task_id, "{name}");
         assert_eq!((task.process().unwrap().exit_code, output.text.as_str()), (Some(3), "out\n"), "{name}");
         let waited = server.spawn(named(name, shell(&format!("echo b >> {name}")))).await.task_id;
         assert_eq!(
@@ -124,8 +133,7 @@ async fn of_questions_external_tasks_file_tools_and_sessions() {
             .ended(&server.spawn(StartTaskRequest { timeout: millis(1), ..named(name, colour()) }).await.task_id)
             .await;
 
-        let external = request(Spec::External(ExternalSpec { kind: "job".into(), ..Default::default() }));
-        let task_id = server.spawn(named(name, external)).await.task_id;
+        let task_id = server.spawn(named(name, leased(60_000))).await.task_id;
         rpc!(
             server,
             workers.append_output,
@@ -177,6 +185,218 @@ async fn of_tokens_and_runners() {
         }
         let _ = rpc!(server, admin.revoke_token, RevokeTokenRequest { token_id: holder.token_id.clone() }).await;
         assert_eq!(holder.client.start(shell("true")).await.unwrap_err().reason, Reason::Unauthenticated, "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_input_and_signals() {
+    let server = Server::start().await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let reader = ProcessSpec { open_stdin: true, ..process("cat; echo closed; exec sleep 600") };
+        let task_id = server.spawn(named(name, request(Spec::Process(reader)))).await.task_id;
+        for _ in 0..2 {
+            let (task_id, request_id) = (task_id.clone(), name.into());
+            rpc!(server, tasks.write_input, WriteInputRequest { task_id, request_id, data: "a".into() }).await.unwrap();
+        }
+        rpc!(server, tasks.write_input, WriteInputRequest { task_id: task_id.clone(), close: true }).await.unwrap();
+        // A write that the fault cuts off is not made again.
+        assert!(
+            ["aclosed", "closed"].contains(&server.printed(&task_id, "closed").await.matched_line.as_str()),
+            "{name}"
+        );
+        let signalled =
+            rpc!(server, tasks.signal_task, SignalTaskRequest { task_id: task_id.clone(), signal: 15 }).await;
+        assert!(signalled.err().is_none_or(|error| error.reason == Reason::WrongState), "{name}");
+        assert_eq!(server.ended(&task_id).await.0.process().unwrap().signal, 15, "{name}");
+        assert_eq!(told(&server, name).await, [TaskStatus::Failed], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_detach_and_a_lost_caller() {
+    let server = Server::with("[tasks]\nlost_caller_grace = '50ms'").await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let mut task_ids = Vec::new();
+        for detaches in [true, false] {
+            let mut events = Box::pin(server.client.run(named(name, shell(&gate(name)))));
+            let task_id = events.try_next().await.unwrap().unwrap().task.unwrap().task_id;
+            if detaches {
+                rpc!(server, tasks.detach_task, DetachTaskRequest { task_id: task_id.clone() }).await.unwrap();
+                events.try_collect::<Vec<_>>().await.unwrap();
+            } else {
+                drop(events);
+            }
+            eventually(async || server.get(&task_id).await, |task| task.background).await;
+            task_ids.push(task_id);
+        }
+        server.write(name, "");
+        join_all(task_ids.iter().map(|task_id| server.ended(task_id))).await;
+        assert_eq!(told(&server, name).await, [TaskStatus::Completed; 2], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_lease_that_is_renewed_and_lapses() {
+    let server = Server::start().await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let task_id = server.spawn(named(name, leased(100))).await.task_id;
+        let renewed = rpc!(server, workers.renew_claim, RenewClaimRequest { task_id: task_id.clone(), epoch: 1 }).await;
+        assert!(renewed.err().is_none_or(|error| error.reason == Reason::ClaimLost), "{name}");
+        assert_has!(server.ended(&task_id).await.0.stop_reason, "silent for its whole lease");
+        assert_eq!(told(&server, name).await, [TaskStatus::Lost], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_turn_whose_worker_freezes() {
+    let thawed = Arc::new(AtomicBool::new(false));
+    let answers = thawed.clone();
+    let script = move |_: &Seen| if answers.load(Ordering::SeqCst) { Say::text("done") } else { Say::stall() };
+    let (server, provider) = scripted_with("anthropic", "[cluster]\nlease = '300ms'", script).await;
+    let worker = server.service_pid("subagent").unwrap();
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        thawed.store(false, Ordering::SeqCst);
+        let asked = provider.count();
+        let task_id = server.spawn(named(name, agent("", name))).await.task_id;
+        provider.reached(asked + 1).await;
+        signal(worker, Signal::SIGSTOP);
+        // Nothing shows that the turn's lease has lapsed, except that a later and longer one has.
+        server.ended(&server.spawn(leased(400)).await.task_id).await;
+        thawed.store(true, Ordering::SeqCst);
+        signal(worker, Signal::SIGCONT);
+        assert_eq!(server.ended(&task_id).await.1.text, "done", "{name}");
+        assert_eq!(told(&server, name).await, [TaskStatus::Completed], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_an_idle_session() {
+    // On PostgreSQL each ping is a commit, and tells other replicas which sessions are in use.
+    let server = Server::with("[cluster]\nping = '250ms'").await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        rpc!(server, sessions.open_session, OpenSessionRequest { session_id: name.into(), idle_timeout: millis(50) })
+            .await
+            .unwrap();
+        let task_id = server.spawn(named(name, colour())).await.task_id;
+        // A wait would keep the session in use.
+        assert_has!(
+            eventually(async || server.get(&task_id).await, |task| !task.is_running()).await.stop_reason,
+            "idle"
+        );
+        assert_eq!(told(&server, name).await, [], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_expiry() {
+    let server = Server::with("[tasks]\nretention = '100ms'").await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let task_id = server.spawn(named(name, shell(&gate(name)))).await.task_id;
+        let write = async |content: &str| {
+            let arguments = json!({ "file_path": format!("{name}.txt"), "content": content });
+            let arguments = arguments.as_object().cloned().map(sidework_proto::json::to_struct);
+            let (session_id, request_id) = (name.into(), name.into());
+            rpc!(server, tools.call_tool, CallToolRequest { session_id, request_id, name: "Write".into(), arguments })
+                .await
+        };
+        write("first").await.unwrap();
+        server.write(name, "");
+        let get = async || rpc!(server, tasks.get_task, GetTaskRequest { task_id: task_id.clone() }).await.err();
+        assert_eq!(eventually(get, Option::is_some).await.unwrap().reason, Reason::TaskNotFound, "{name}");
+        assert!(!server.state.join("tasks").join(task_id).exists() && told(&server, name).await.is_empty(), "{name}");
+        // The request id is taken for as long as its reply is kept.
+        eventually(async || write("second").await, Result::is_ok).await.unwrap();
+        let closed = rpc!(server, sessions.close_session, CloseSessionRequest { session_id: name.into() }).await;
+        assert!(closed.err().is_none_or(|error| error.reason == Reason::SessionNotFound), "{name}");
+        let list = async || rpc!(server, sessions.list_sessions, ListSessionsRequest {}).await.unwrap().sessions;
+        eventually(list, Vec::is_empty).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_shutdown() {
+    let mut server = Server::start().await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let task = server.spawn(named(name, shell("exec sleep 600"))).await;
+        // The server may leave before it has answered.
+        let asking = tokio::spawn(rpc!(server, server.shutdown, ShutdownRequest {}));
+        server.exited().await;
+        asking.abort();
+        faults.disarm();
+        server.launch().await;
+        assert_eq!(server.ended(&task.task_id).await.0.stopped_by, "shutdown", "{name}");
+        assert!(!is_alive(task.process().unwrap().pid), "{name}");
+        assert_eq!(told(&server, name).await, [TaskStatus::Killed], "{name}");
+    }
+}
+
+/// A server that other runners can find again after its coordinator has died.
+async fn cluster(settings: &str) -> Server {
+    let mut server = Server::prepare(settings).clustered().await;
+    server.env.push(("SIDEWORK_CLUSTER_LISTEN".into(), server.logged("cluster")));
+    server.restart().await;
+    server
+}
+
+async fn join_as(server: &Server, name: &str) -> JoinedRunner {
+    server.join(name, "local", &[("SIDEWORK_RUNNER_LABELS", name)]).await
+}
+
+/// Starts a command on a new runner, and kills that runner.
+async fn stranded(server: &Server, name: &str) -> Task {
+    let (mut runner, runner_labels) = (join_as(server, name).await, [(name.into(), String::new())].into());
+    rpc!(server, sessions.open_session, OpenSessionRequest { session_id: name.into(), runner_labels }).await.unwrap();
+    let task = server.spawn(named(name, shell("exec sleep 600"))).await;
+    runner.process.kill().await.unwrap();
+    task
+}
+
+async fn remove_runner(server: &Server, runner_id: &str) {
+    let remove =
+        async || rpc!(server, admin.remove_runner, RemoveRunnerRequest { runner_id: runner_id.into() }).await.err();
+    eventually(remove, |error| error.as_ref().is_none_or(|error| error.reason == Reason::RunnerNotFound)).await;
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_runner_that_is_lost_and_returns() {
+    let server = cluster("[cluster]\nrunner_lost_after = '1s'").await;
+    // Were they to go, their loss would be among the next story's commits.
+    let mut returned = Vec::new();
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let task = stranded(&server, name).await;
+        assert_eq!(server.ended(&task.task_id).await.0.status(), TaskStatus::Lost, "{name}");
+        returned.push(join_as(&server, name).await);
+        eventually(async || is_alive(task.process().unwrap().pid), |alive| !alive).await;
+        assert_eq!(told(&server, name).await, [TaskStatus::Lost], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_runner_that_is_removed() {
+    let server = cluster("").await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let task = stranded(&server, name).await;
+        remove_runner(&server, &task.process().unwrap().runner_id).await;
+        assert_eq!(told(&server, name).await, [TaskStatus::Lost], "{name}");
+        assert_eq!(rpc!(server, admin.list_runners, ListRunnersRequest {}).await.unwrap().runners.len(), 1, "{name}");
     }
 }
 
@@ -244,4 +464,97 @@ async fn of_a_workflow_in_the_coordinator() {
 #[ignore = "restarts a service dozens of times; .ci/run runs it"]
 async fn of_a_workflow_in_the_subagent_service() {
     of_a_workflow_in("subagent").await;
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_worktree_and_an_auto_release() {
+    let (server, _provider) = scripted(|_| Say::text("done")).await;
+    server.define("apart", "isolation: worktree\nautoReleaseMs: 1");
+    server.git("git init -q; git commit -q --allow-empty -m start");
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let turn = server.ended(&server.spawn(named(name, agent("apart", name))).await.task_id).await.0;
+        let agent = server.agent_in_state(&agent_id(&turn), AgentState::Released).await;
+        assert!(agent.auto_released && !std::path::Path::new(&agent.workspace).exists(), "{name}: {agent:?}");
+        assert_eq!(turn.agent().unwrap().notices, [""; 0], "{name}");
+        assert_eq!(told(&server, name).await, [TaskStatus::Completed], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_an_interrupt_and_a_refusal_at_the_gate() {
+    let (server, provider) =
+        scripted(|seen| if seen.last() == "go on" { Say::text(seen.all_text()) } else { Say::stall() }).await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        fs::create_dir(server.work(name)).unwrap();
+        let (asked, spec) =
+            (provider.count(), AgentSpec { prompt: "begin".into(), cwd: name.into(), ..Default::default() });
+        let turn = server.spawn(named(name, request(Spec::Agent(spec)))).await;
+        let agent_id = agent_id(&turn);
+        provider.reached(asked + 1).await;
+        rpc!(server, agents.interrupt_agent, InterruptAgentRequest { agent_id: agent_id.clone() }).await.unwrap();
+        server.ended(&turn.task_id).await;
+        fs::remove_dir(server.work(name)).unwrap();
+        assert_eq!(server.send(&agent_id, "refused").await.unwrap_err().reason, Reason::WorkspaceMissing, "{name}");
+        fs::create_dir(server.work(name)).unwrap();
+        assert_eq!(server.converse(&agent_id, "go on").await.1.text, "begin\ngo on", "{name}");
+        assert_eq!(told(&server, name).await, [TaskStatus::Killed, TaskStatus::Completed], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_parent_that_waits_for_its_child() {
+    let (server, _provider) = scripted(|seen| match (seen.prompt().strip_prefix("child "), seen.step()) {
+        (Some(name), 0) => Say::bash(gate(name)),
+        (None, 0) => Say::child(&format!("child {}", seen.prompt()), true),
+        _ => Say::text(seen.all_text().matches("<notification ").count()),
+    })
+    .await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let turn = server.spawn(named(name, agent("", name))).await;
+        server.agent_in_state(&agent_id(&turn), AgentState::Idle).await;
+        server.write(name, "");
+        assert_eq!(server.ended(&turn.task_id).await.1.text, "1", "{name}");
+        assert_eq!(told(&server, name).await, [TaskStatus::Completed], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_a_compaction() {
+    let (server, _provider) = scripted(|seen| match seen.step() {
+        _ if seen.tools.is_empty() => Say::text("NOTES"),
+        _ if seen.prompt().contains("NOTES") => Say::text("done"),
+        0 => Say { text: "long ".repeat(8000), ..Say::bash(format!("echo x >> {}", seen.prompt())) },
+        _ => Say::fault(Fault::TooLong),
+    })
+    .await;
+    let mut faults = Faults::of("subagent");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let (turn, output) = server.ended(&server.spawn(named(name, agent("", name))).await.task_id).await;
+        let transcript = server.cli(&["agents", "attach", &agent_id(&turn)]).await.1;
+        assert_eq!(
+            (output.text.as_str(), server.read(name).as_str(), transcript.matches("was compacted").count()),
+            ("done", "x\n", 1),
+            "{name}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_an_acp_agent() {
+    let server = Server::start().await;
+    crate::acp::define(&server, "other", "");
+    let mut faults = Faults::of("subagent");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let (turn, output) = server.ended(&server.spawn(named(name, agent("other", "one"))).await.task_id).await;
+        assert_eq!(output.text, "You are other. one;", "{name}: {turn:?}");
+        assert_eq!((told(&server, name).await, server.strays().len()), (vec![TaskStatus::Completed], 0), "{name}");
+    }
 }
