@@ -60,6 +60,15 @@ async fn the_task_commands_work_together() {
 }
 
 #[tokio::test]
+async fn json_gives_the_keys_of_a_map_in_order() {
+    let server = Server::with("[runner]\nlabels = ['h', 'c', 'f', 'a', 'g', 'd', 'b', 'e']").await;
+    assert_has!(
+        server.cli(&["--json", "runners"]).await.1,
+        r#""labels":{"a":"","b":"","c":"","d":"","e":"","f":"","g":"","h":""}"#
+    );
+}
+
+#[tokio::test]
 async fn it_reaches_a_remote_server_and_fits_into_a_pipeline() {
     let mut server = Server::start().await;
     let token = server.cli(&["token"]).await.1;
@@ -106,6 +115,19 @@ async fn attach_shows_the_screen_passes_keys_and_can_leave() {
     type_in(&server, &person, "\x1d").await;
     assert_has!(server.ended(&person).await.1.text, "is still running");
     assert!(server.get(&id).await.is_running());
+}
+
+#[tokio::test]
+async fn a_models_text_cannot_draw_on_a_terminal_but_goes_down_a_pipe_as_it_is() {
+    let answer = "safe\x1b]0;title\x07\rforged";
+    let (server, _provider) = scripted(move |_| Say::text(answer)).await;
+    assert_eq!(server.cli(&["agents", "start", "go"]).await.1, format!("{answer}\n"));
+    let agent_id = agent_id(&server.run(agent("", "go")).await.0);
+    for arguments in ["agents start go".to_owned(), format!("agents attach {agent_id}")] {
+        let drawn = String::from_utf8(server.raw(&on_terminal(&server, &arguments).await).await).unwrap();
+        assert_has!(drawn, r"safe\u{1b}]0;title\u{7}\rforged");
+        assert!(!drawn.contains('\x07'), "{drawn:?}");
+    }
 }
 
 #[tokio::test]

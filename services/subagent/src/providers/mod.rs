@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use self::events::Events;
 use crate::{
     routes::{Endpoint, Route},
-    transcript::{Block, Call, Finish, Reply},
+    transcript::{Block, Call, Finish, Reply, Tokens},
 };
 
 pub struct Tool {
@@ -24,6 +24,23 @@ pub struct Tool {
     pub description: String,
     /// Text, because a tree of values would cost each waiting agent many times as much.
     pub schema: Box<serde_json::value::RawValue>,
+}
+
+impl Tool {
+    pub fn new(name: String, mut description: String, schema: &Value) -> Tool {
+        let mut schema = schema.as_object().cloned().unwrap_or_default();
+        // At the root providers insist on the one and refuse the others. Whoever runs the tool checks the whole schema.
+        schema.insert("type".into(), "object".into());
+        for keyword in ["anyOf", "oneOf", "allOf", "not", "enum"] {
+            description
+                .extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
+        }
+        Tool {
+            name,
+            description,
+            schema: serde_json::value::to_raw_value(&schema).expect("a JSON value can be written"),
+        }
+    }
 }
 
 pub enum Message<'a> {
@@ -206,6 +223,17 @@ fn text_of(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn count_of(value: &Value) -> i64 {
+pub fn count_of(value: &Value) -> i64 {
     value.as_i64().unwrap_or(0).clamp(0, 1 << 40)
+}
+
+/// OpenAI's two formats count alike, under different words for input and output.
+fn openai_tokens(usage: &Value, input: &str, output: &str) -> Tokens {
+    let details = &usage[format!("{input}_tokens_details")];
+    Tokens {
+        input: count_of(&usage[format!("{input}_tokens")]),
+        output: count_of(&usage[format!("{output}_tokens")]),
+        cache_read: count_of(&details["cached_tokens"]),
+        cache_write: count_of(&details["cache_write_tokens"]),
+    }
 }

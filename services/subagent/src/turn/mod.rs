@@ -26,7 +26,7 @@ const CUT_OFF: &str = "This call was cut off when the turn ended, and may have b
 
 struct Turn<'a> {
     claim: &'a Claim,
-    pin: Pin,
+    pin: &'a Pin,
     settings: Subagents,
     endpoint: Endpoint,
     tools: Vec<Tool>,
@@ -35,32 +35,20 @@ struct Turn<'a> {
     structured: Option<Structured>,
     /// The whole transcript. An entry's position is its index plus one.
     entries: Vec<Entry>,
+    /// How many of them are stored. The rest are stored while the inbox is next read.
+    stored: usize,
     /// The model's window in tokens, lowered if the provider shows it to be smaller.
     window: i64,
 }
 
-fn agent_id(claim: &Claim) -> &str {
-    claim.task.agent().map_or("", |turn| &turn.agent_id)
-}
-
-/// The entries of this task's turn.
-pub fn own<'e>(claim: &Claim, entries: &'e [Entry]) -> &'e [Entry] {
-    let begins = |entry: &Entry| matches!(entry, Entry::Turn { task_id } if *task_id == claim.task.task_id);
-    &entries[entries.iter().position(begins).unwrap_or(entries.len())..]
-}
-
 /// The output of a turn that was stopped.
-pub async fn partial_work(claim: &Claim) -> Result<String> {
-    let entries = transcript::load(&claim.service.records, agent_id(claim)).await?;
-    Ok(history::digest(own(claim, &entries)))
+pub async fn partial_work(claim: &Claim, agent_id: &str) -> Result<String> {
+    let entries = transcript::load(&claim.service.records, agent_id).await?;
+    Ok(history::digest(transcript::of_turn(&entries, &claim.task.task_id)))
 }
 
 /// Returns once the turn has settled.
-pub async fn run(claim: &Claim) -> Result<()> {
-    let pin = Pin::load(&claim.service, agent_id(claim)).await?;
-    if let Some(command) = &pin.acp {
-        return Box::pin(crate::acp::run(claim, &pin, command)).await;
-    }
+pub async fn run(claim: &Claim, pin: &Pin) -> Result<()> {
     let mut turn = Turn::open(claim, pin).await?;
     loop {
         turn.run_calls().await?;
@@ -86,11 +74,11 @@ pub async fn run(claim: &Claim) -> Result<()> {
 }
 
 impl<'a> Turn<'a> {
-    async fn open(claim: &'a Claim, pin: Pin) -> Result<Turn<'a>> {
+    async fn open(claim: &'a Claim, pin: &'a Pin) -> Result<Turn<'a>> {
         let (service, acting) = (&claim.service, &claim.acting);
         let settings = service.settings.load()?;
         let (entries, listed) = tokio::try_join!(
-            transcript::load(&service.records, agent_id(claim)),
+            transcript::load(&service.records, &pin.child_id),
             call!(acting.tools.list_tools(ListToolsRequest::default())),
         )?;
         let structured = pin.output_schema.as_ref().map(Structured::new).transpose()?;
@@ -113,6 +101,7 @@ impl<'a> Turn<'a> {
             structured,
             settings: settings.subagents,
             pin,
+            stored: entries.len(),
             entries,
         };
         if turn.own().is_empty() {
@@ -123,13 +112,13 @@ impl<'a> Turn<'a> {
                 text: CUT_OFF.into(),
                 is_error: true,
             });
-            turn.append(closed.chain([Entry::Turn { task_id: claim.task.task_id.clone() }]).collect()).await?;
+            turn.entries.extend(closed.chain([Entry::Turn { task_id: claim.task.task_id.clone() }]));
         }
         Ok(turn)
     }
 
     fn own(&self) -> &[Entry] {
-        own(self.claim, &self.entries)
+        transcript::of_turn(&self.entries, &self.claim.task.task_id)
     }
 
     /// The entries that caps count.
@@ -138,20 +127,30 @@ impl<'a> Turn<'a> {
     }
 
     async fn append(&mut self, entries: Vec<Entry>) -> Result<()> {
-        self.claim.service.records.append(&self.pin.child_id, self.entries.len() as i64, &entries).await?;
         self.entries.extend(entries);
+        self.store().await
+    }
+
+    async fn store(&mut self) -> Result<()> {
+        if self.stored < self.entries.len() {
+            let records = &self.claim.service.records;
+            records.append(&self.pin.child_id, self.stored as i64, &self.entries[self.stored..]).await?;
+            self.stored = self.entries.len();
+        }
         Ok(())
     }
 
     /// Moves the inbox into the transcript and reports the usage. Returns the whole tree's.
     async fn read_inbox(&mut self) -> Result<Usage> {
+        let claim = self.claim;
         loop {
             let (usage, inbox_position) =
                 (Some(transcript::usage(self.own())), Some(transcript::inbox_position(&self.entries)));
-            let renewed = self
-                .claim
-                .renew(RenewClaimRequest { usage, inbox_position, activity: Some(String::new()), ..Default::default() })
-                .await?;
+            let request =
+                RenewClaimRequest { usage, inbox_position, activity: Some(String::new()), ..Default::default() };
+            // Replies and messages are stored at once, so neither commit depends on the other.
+            let (stored, renewed) = tokio::join!(self.store(), claim.renew(request));
+            let renewed = stored.and(renewed)?;
             if renewed.inbox.is_empty() {
                 return Ok(renewed.tree_usage.unwrap_or_default());
             }
@@ -200,23 +199,6 @@ impl<'a> Turn<'a> {
                 structured::Verdict::Continue => Ok(None),
                 structured::Verdict::Remind(text) => self.remind(text).await,
             },
-        }
-    }
-}
-
-impl Tool {
-    fn new(name: String, mut description: String, schema: &serde_json::Value) -> Tool {
-        let mut schema = schema.as_object().cloned().unwrap_or_default();
-        // At the root providers insist on the one and refuse the others. Whoever runs the tool checks the whole schema.
-        schema.insert("type".into(), "object".into());
-        for keyword in ["anyOf", "oneOf", "allOf", "not", "enum"] {
-            description
-                .extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
-        }
-        Tool {
-            name,
-            description,
-            schema: serde_json::value::to_raw_value(&schema).expect("a JSON value can be written"),
         }
     }
 }
