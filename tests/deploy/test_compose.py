@@ -157,12 +157,12 @@ class Access(Deployed):
         self.assertEqual(bounds, [0, 0, chown | kill | setgid | setuid])
 
     def test_commands_and_file_tools_cannot_reach_the_runners_files(self) -> None:
-        task_id = self.api.start("sleep 600")
-        folder = f"/var/lib/runner/tasks/{task_id}"
+        task_id = self.api.start("echo output; sleep 600")
+        files = f"/var/lib/runner/commands/{task_id}"
         for path in (
             "/etc/sidework/tls/tls.key",
-            f"{folder}/record",
-            f"{folder}/output.log",
+            f"{files}.record",
+            f"{files}.log",
             "/var/lib/runner/runner-id",
         ):
             with self.subTest(path):

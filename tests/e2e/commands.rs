@@ -92,7 +92,7 @@ async fn unknown_and_malformed_ids_are_told_apart() {
         ];
         assert_eq!(errors.map(|error| error.reason), [reason; 4], "{id}");
     }
-    assert_eq!(std::fs::read_dir(server.state.join("tasks")).unwrap().count(), 0);
+    assert_eq!(server.commands_with_files(), [].into());
 }
 
 #[tokio::test]

@@ -105,7 +105,7 @@ async fn of_commands() {
         let deleted = rpc!(server, tasks.delete_task, DeleteTaskRequest { task_id: task.task_id.clone() }).await;
         assert!(
             deleted.err().is_none_or(|error| error.reason == Reason::TaskNotFound)
-                && !server.state.join("tasks").join(task.task_id).exists()
+                && !server.commands_with_files().contains(&task.task_id)
         );
     }
 }
@@ -201,11 +201,7 @@ async fn of_input_and_signals() {
             rpc!(server, tasks.write_input, WriteInputRequest { task_id, request_id, data: "a".into() }).await.unwrap();
         }
         rpc!(server, tasks.write_input, WriteInputRequest { task_id: task_id.clone(), close: true }).await.unwrap();
-        // A write that the fault cuts off is not made again.
-        assert!(
-            ["aclosed", "closed"].contains(&server.printed(&task_id, "closed").await.matched_line.as_str()),
-            "{name}"
-        );
+        assert_eq!(server.printed(&task_id, "closed").await.matched_line, "aclosed", "{name}");
         let signalled =
             rpc!(server, tasks.signal_task, SignalTaskRequest { task_id: task_id.clone(), signal: 15 }).await;
         assert!(signalled.err().is_none_or(|error| error.reason == Reason::WrongState), "{name}");
@@ -315,7 +311,7 @@ async fn of_expiry() {
         server.write(name, "");
         let get = async || rpc!(server, tasks.get_task, GetTaskRequest { task_id: task_id.clone() }).await.err();
         assert_eq!(eventually(get, Option::is_some).await.unwrap().reason, Reason::TaskNotFound, "{name}");
-        assert!(!server.state.join("tasks").join(task_id).exists() && told(&server, name).await.is_empty(), "{name}");
+        assert!(!server.commands_with_files().contains(&task_id) && told(&server, name).await.is_empty(), "{name}");
         // The request id is taken for as long as its reply is kept.
         eventually(async || write("second").await, Result::is_ok).await.unwrap();
         let closed = rpc!(server, sessions.close_session, CloseSessionRequest { session_id: name.into() }).await;

@@ -3,9 +3,9 @@
 use crate::prelude::*;
 
 fn disk_used(server: &Server) -> usize {
-    files(&server.state.join("tasks"))
+    files(&server.state.join("commands"))
         .iter()
-        .filter(|(path, _)| path.ends_with("output.log"))
+        .filter(|(path, _)| path.extension().is_some_and(|ending| ending == "log"))
         .map(|(_, bytes)| bytes.len())
         .sum()
 }
@@ -171,9 +171,7 @@ async fn records_expire_or_are_deleted_with_their_logs_but_not_while_anything_ru
     delete(&deleted).await.unwrap();
     let find = async || rpc!(server, tasks.get_task, GetTaskRequest { task_id: expiring.clone() }).await;
     assert_eq!(eventually(find, Result::is_err).await.unwrap_err().reason, Reason::TaskNotFound);
-    let folders: Vec<_> =
-        std::fs::read_dir(server.state.join("tasks")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
-    assert_eq!((folders, server.notified().await), (vec![with_leftover.into()], vec![]));
+    assert_eq!((server.commands_with_files(), server.notified().await), ([with_leftover].into(), vec![]));
     rpc!(server, sessions.close_session, CloseSessionRequest {}).await.unwrap();
     eventually(
         async || rpc!(server, sessions.list_sessions, ListSessionsRequest {}).await.unwrap().sessions,
@@ -202,7 +200,7 @@ async fn separate_stderr_labels_each_chunk() {
 async fn a_task_without_a_log_reads_as_empty_and_says_why() {
     let server = Server::start().await;
     let task_id = server.run(shell("echo gone")).await.0.task_id;
-    std::fs::remove_dir_all(server.state.join("tasks").join(&task_id)).unwrap();
+    files(&server.state.join("commands")).into_iter().for_each(|(path, _)| std::fs::remove_file(path).unwrap());
     let read = rpc!(server, tasks.read_output, ReadOutputRequest { task_id }).await.unwrap();
     assert_eq!((read.data.len(), read.notice.as_str()), (0, "the runner has no log for this task"));
 }

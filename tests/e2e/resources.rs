@@ -11,11 +11,11 @@ async fn an_unusable_log_folder_fails_only_new_starts() {
     let server = Server::start().await;
     let running = server.spawn(shell("sleep 120")).await.task_id;
     // Permissions do not hold root back, but a missing folder does.
-    let (tasks, aside) = (server.state.join("tasks"), server.state.join("aside"));
-    std::fs::rename(&tasks, &aside).unwrap();
+    let (logs, aside) = (server.state.join("commands"), server.state.join("aside"));
+    std::fs::rename(&logs, &aside).unwrap();
     assert_has!(server.try_run(shell("touch ran")).await.unwrap_err(), "LOG_UNWRITABLE", "log");
     assert_eq!((server.stop(&running).await.status(), server.work("ran").exists()), (TaskStatus::Killed, false));
-    std::fs::rename(aside, tasks).unwrap();
+    std::fs::rename(aside, logs).unwrap();
     assert_eq!(server.run(shell("echo hi")).await.1.text, "hi\n");
 }
 

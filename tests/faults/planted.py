@@ -37,7 +37,7 @@ def trigger(when: str, action: str) -> Tamper:
 
 def in_logs(change: Callable[[bytes], bytes]) -> Tamper:
     async def tamper(server: Single) -> None:
-        log = next(server.state.glob("tasks/*/output.log"))
+        log = next(server.state.glob("commands/*.log"))
         log.write_bytes(change(log.read_bytes()))
 
     return tamper

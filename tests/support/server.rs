@@ -1,6 +1,7 @@
 //! The real binary, serving from a scratch folder.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
@@ -202,6 +203,12 @@ impl Server {
 
     pub async fn crashed(&self, point: &str) {
         eventually(async || (point, self.root.join("crash").join(point).exists()), |(_, armed)| !armed).await;
+    }
+
+    /// Their task ids.
+    pub fn commands_with_files(&self) -> BTreeSet<String> {
+        let paths = fs::read_dir(self.state.join("commands")).unwrap().map(|entry| entry.unwrap().path());
+        paths.map(|path| path.file_stem().unwrap().to_string_lossy().into()).collect()
     }
 
     /// For damaging a store on purpose.

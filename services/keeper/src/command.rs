@@ -54,10 +54,7 @@ impl Command<'_> {
                 log.record.shell = Some(sidework_proctree::identify(shell));
                 log.record.pipe_inode = streams.pipe_inode();
                 log.publish();
-                if order.lazy_report {
-                    // Now, while nothing else has work. Right after the exit it would hold up that news.
-                    keeper.prepare_spare();
-                }
+                log.stock_up();
                 let command = Command {
                     keeper,
                     log,

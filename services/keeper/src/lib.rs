@@ -10,11 +10,7 @@ mod spawn;
 mod streams;
 mod sys;
 
-use std::{
-    fs, io,
-    os::unix::net::UnixListener,
-    path::{Path, PathBuf},
-};
+use std::{fs, io, os::unix::net::UnixListener, path::Path};
 
 use nix::sys::{
     signal::{SigSet, Signal},
@@ -22,7 +18,7 @@ use nix::sys::{
 };
 pub use nursery::run_nursery;
 use sidework_proto::keeper::{ProcessId, Record, Spawn, record::Ending, report::Report};
-use sidework_taskdir::{TASKS, Writer, keeper_socket, refusal};
+use sidework_taskdir::{COMMANDS, Files, KEEPERS, Stock, Writer, keeper_name, keeper_socket, refusal};
 
 use crate::{command::Command, link::Link};
 
@@ -34,8 +30,6 @@ struct Keeper {
     nursery: ProcessId,
     link: Link,
     child_exits: SignalFd,
-    /// The next command's files.
-    spare: Option<Writer>,
 }
 
 impl Keeper {
@@ -47,31 +41,23 @@ impl Keeper {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         let child_exits = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)?;
         let id = sidework_proctree::identify(std::process::id() as i32);
-        Ok(Keeper { id, nursery, link: Link::new(UnixListener::bind(keeper_socket(&id))?), child_exits, spare: None })
+        Ok(Keeper { id, nursery, link: Link::new(UnixListener::bind(keeper_socket(&id))?), child_exits })
     }
 
     /// Keeps one command after another, until it is idle and has no runner.
     fn serve(mut self) {
-        loop {
-            self.prepare_spare();
-            let Some(spawn) = self.link.await_spawn() else { break };
-            let prepared = self.spare.take().map_or_else(|| Writer::prepare(self.spare_folder()), Ok);
-            self.keep(prepared, spawn);
+        while let Some(spawn) = self.link.await_spawn() {
+            self.keep(spawn);
         }
-        let _ = fs::remove_dir_all(self.spare_folder());
+        self.stock().remove();
         let _ = fs::remove_file(keeper_socket(&self.id));
     }
 
-    fn spare_folder(&self) -> PathBuf {
-        keeper_socket(&self.id).with_extension("spare")
+    fn stock(&self) -> Stock {
+        Stock::new(Path::new(KEEPERS), &keeper_name(&self.id))
     }
 
-    /// Making the files ahead of need keeps that out of a command's start.
-    fn prepare_spare(&mut self) {
-        self.spare = self.spare.take().or_else(|| Writer::prepare(self.spare_folder()).ok());
-    }
-
-    fn keep(&mut self, prepared: io::Result<Writer>, spawn: Spawn) {
+    fn keep(&mut self, spawn: Spawn) {
         let record = Record {
             task_id: spawn.task_id.clone(),
             boot_id: spawn.boot_id.clone(),
@@ -82,11 +68,8 @@ impl Keeper {
             cgroups: spawn.cgroups.clone(),
             ..Record::default()
         };
-        let claimed = prepared.and_then(|mut writer| {
-            let folder = Path::new(TASKS).join(&spawn.task_id);
-            Ok(writer.claim(folder, record.clone(), spawn.log_cap)?.then_some(writer))
-        });
-        let last_word = match claimed {
+        let files = Files::new(Path::new(COMMANDS), &spawn.task_id);
+        let last_word = match Writer::claim(files, self.stock(), record.clone(), spawn.log_cap) {
             Ok(None) => Report::Taken(true),
             Ok(Some(writer)) => Report::Record(Command::run(self, writer, spawn)),
             Err(error) => {

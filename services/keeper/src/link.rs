@@ -111,7 +111,7 @@ mod tests {
             let mut link = Link::new(UnixListener::bind(folder.path().join("socket")).unwrap());
             let mut runner = UnixStream::connect(folder.path().join("socket")).unwrap();
             link.accept();
-            let input = |data| keeper::Order { order: Some(Order::Input(keeper::Input { data, close: false })) }.encode_to_vec();
+            let input = |data| keeper::Order { order: Some(Order::Input(keeper::Input { data, ..Default::default() })) }.encode_to_vec();
             let bodies: Vec<_> = frames.into_iter().map(|(bytes, valid)| if valid { input(bytes) } else { bytes }).collect();
             let wire: Vec<u8> = bodies.iter().flat_map(|body| [&(body.len() as u32).to_be_bytes(), &body[..]].concat()).collect();
             let mut heard = Vec::new();

@@ -1,6 +1,7 @@
 //! The keeper's ends of a command's pipes or terminal.
 
 use std::{
+    collections::VecDeque,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
@@ -21,6 +22,8 @@ use crate::{spawn::ChildEnds, sys};
 const PIPE_BYTES: usize = 64 << 10;
 /// A terminal that is editing a line drops the rest of it in silence.
 const LONGEST_LINE: usize = 4095;
+/// Four times the chunks of the largest write.
+const REMEMBERED_INPUTS: usize = 1024;
 const CTRL_D: u8 = 4;
 
 #[derive(Default)]
@@ -29,6 +32,8 @@ pub struct Streams {
     outputs: [Option<OwnedFd>; 2],
     input: Option<OwnedFd>,
     pending: Option<Input>,
+    /// The ids of the latest input that was written or is pending, oldest first.
+    taken: VecDeque<u64>,
     terminal: bool,
     /// Keeps a terminal alive while the command has it closed: it may still open `/dev/tty` to prompt.
     child_side: Option<OwnedFd>,
@@ -94,7 +99,8 @@ impl Streams {
         let spliced = if self.terminal { None } else { log.splice_from(source) };
         let moved = spliced.unwrap_or_else(|| {
             self.buffer.clear();
-            self.buffer.reserve(4 * PIPE_BYTES);
+            // Most commands are read only once this way, and a large buffer would cost them a mapping.
+            self.buffer.reserve(if log.total() == 0 { 1024 } else { 4 * PIPE_BYTES });
             sys::read_into(source, &mut self.buffer).inspect(|_| log.append(&self.buffer, stream == 1))
         });
         match moved {
@@ -130,6 +136,14 @@ impl Streams {
 
     /// Input left waiting by a runner that has died goes first.
     pub fn queue_input(&mut self, mut input: Input) {
+        if input.id.is_some_and(|id| self.taken.contains(&id)) {
+            self.pending.get_or_insert_default();
+            return;
+        }
+        if self.taken.len() == REMEMBERED_INPUTS {
+            self.taken.pop_front();
+        }
+        self.taken.extend(input.id);
         self.mid_line = input.data.last().map_or(self.mid_line, |last| !matches!(*last, b'\n' | b'\r' | CTRL_D));
         if self.terminal && std::mem::take(&mut input.close) {
             // In mid-line the first only hands over the line.
@@ -137,7 +151,7 @@ impl Streams {
         }
         let pending = self.pending.get_or_insert_default();
         pending.data.append(&mut input.data);
-        pending.close |= input.close;
+        (pending.close, pending.id) = (pending.close | input.close, pending.id.or(input.id));
     }
 
     /// Writes what fits. Once the waiting input is done with, gives 0 or the errno that refused it.
@@ -149,23 +163,26 @@ impl Streams {
         let mut lines = pending.data.split(|byte| matches!(*byte, b'\n' | b'\r' | CTRL_D));
         if self.terminal && lines.any(|line| line.len() > LONGEST_LINE) && self.input.as_ref().is_some_and(edits_lines)
         {
-            self.pending = None;
-            return Some(Errno::EMSGSIZE as i32);
+            return Some(self.refuse(Errno::EMSGSIZE));
         }
         while !pending.data.is_empty() {
             let open = self.input.as_ref().filter(|_| !self.terminal || self.outputs[0].is_some());
             match open.map_or(Err(Errno::EPIPE), |input| write(input, &pending.data)) {
                 Ok(size) => drop(pending.data.drain(..size)),
                 Err(Errno::EAGAIN) => return None,
-                Err(errno) => {
-                    self.pending = None;
-                    return Some(errno as i32);
-                }
+                Err(errno) => return Some(self.refuse(errno)),
             }
         }
         if self.pending.take()?.close {
             self.input = None;
         }
         Some(0)
+    }
+
+    /// Forgets the waiting input, so that a repeat of it is refused too.
+    fn refuse(&mut self, errno: Errno) -> i32 {
+        let first = self.pending.take().and_then(|pending| pending.id);
+        self.taken.truncate(self.taken.iter().position(|id| Some(*id) == first).unwrap_or(usize::MAX));
+        errno as i32
     }
 }

@@ -1,15 +1,10 @@
 //! Keeps all logs together within `output.max_total`: the oldest ended logs go first, then running ones shrink.
 
-use std::{
-    collections::BinaryHeap,
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BinaryHeap, path::Path, sync::Arc};
 
 use parking_lot::Mutex;
 use sidework_proto::keeper::order::Order;
-use sidework_taskdir::{LOG, Reader, read_record};
+use sidework_taskdir::{Files, Reader, read_record};
 use tokio::sync::Notify;
 
 use crate::commands::{Commands, Wish};
@@ -74,11 +69,11 @@ pub async fn enforce(commands: Arc<Commands>) {
 }
 
 /// Takes and returns the logs that are next to go, oldest last. With none given it counts what is on disk.
-fn expire_oldest(commands: &Commands, known: Option<Vec<PathBuf>>) -> Vec<PathBuf> {
+fn expire_oldest(commands: &Commands, known: Option<Vec<Files>>) -> Vec<Files> {
     let budget = &commands.budget;
     let recount = || {
         let before = budget.used.lock().ended;
-        let (on_disk, oldest) = survey(&commands.tasks);
+        let (on_disk, oldest) = survey(&commands.folder);
         // Logs that ended during the walk may be counted twice, which errs on the safe side.
         let mut used = budget.used.lock();
         used.ended = on_disk + used.ended.saturating_sub(before);
@@ -87,7 +82,7 @@ fn expire_oldest(commands: &Commands, known: Option<Vec<PathBuf>>) -> Vec<PathBu
     let mut oldest = known.unwrap_or_else(recount);
     let mut progressed = true;
     while budget.is_exceeded() && budget.used.lock().ended > 0 {
-        match oldest.pop().map(|folder| Reader::open(&folder).and_then(Reader::expire)) {
+        match oldest.pop().map(|files| Reader::open(files).and_then(Reader::expire)) {
             Some(Ok(freed)) => {
                 budget.removed(freed);
                 progressed = true;
@@ -100,19 +95,19 @@ fn expire_oldest(commands: &Commands, known: Option<Vec<PathBuf>>) -> Vec<PathBu
     oldest
 }
 
-fn survey(tasks: &Path) -> (u64, Vec<PathBuf>) {
+fn survey(folder: &Path) -> (u64, Vec<Files>) {
     let (mut total, mut oldest) = (0, BinaryHeap::new());
-    for folder in fs::read_dir(tasks).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let Some(log) = folder.join(LOG).metadata().ok().filter(|log| log.len() > 0) else { continue };
-        if let Some(record) = read_record(&folder).ok().filter(|record| record.finished) {
+    for files in Files::with_logs(folder) {
+        let Some(log) = files.log().metadata().ok().filter(|log| log.len() > 0) else { continue };
+        if let Some(record) = read_record(&files).ok().filter(|record| record.finished) {
             total += record.stored_bytes;
-            oldest.push((log.modified().ok(), folder));
+            oldest.push((log.modified().ok(), files));
             if oldest.len() > CANDIDATES {
                 oldest.pop();
             }
         }
     }
-    (total, oldest.into_sorted_vec().into_iter().rev().map(|(_, folder)| folder).collect())
+    (total, oldest.into_sorted_vec().into_iter().rev().map(|(_, files)| files).collect())
 }
 
 /// Small logs keep all that they have, and the large ones share the rest equally.

@@ -18,7 +18,7 @@ use sidework_proto::{
     runner::{Hello, Report, SuperviseRequest, supervise_response::Event},
     v1::{Output, StopRequest},
 };
-use sidework_taskdir::{Reader, read_record};
+use sidework_taskdir::{Files, Reader, read_record};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
@@ -34,15 +34,13 @@ const INPUT_CHUNK: usize = 64 << 10;
 const REMEMBERED_DELETIONS: usize = 1024;
 
 pub struct Commands {
-    pub tasks: PathBuf,
+    pub folder: PathBuf,
     pub hello: Hello,
-
     pub launcher: Launcher,
     pub keepers: Keepers,
     pub budget: Budget,
     pub live: Mutex<HashMap<String, Arc<Command>>>,
     pub coordinators: Coordinators,
-
     /// The tasks last deleted, whose start another coordinator may still have on its way.
     pub deleted: Mutex<VecDeque<String>>,
 }
@@ -83,8 +81,9 @@ impl Command {
             let _ = earlier.await;
             *under_way = None;
         }
-        let chunks = input.data.chunks(INPUT_CHUNK).map(|data| Input { data: data.into(), close: false });
-        for chunk in chunks.chain(input.close.then(|| Input { data: Vec::new(), close: true })) {
+        let chunks = input.data.chunks(INPUT_CHUNK).map(|data| (data, false));
+        for (index, (data, close)) in (0..).zip(chunks.chain(input.close.then_some((&[][..], true)))) {
+            let chunk = Input { data: data.into(), close, id: input.id.map(|id| id.wrapping_add(index)) };
             let (done, result) = oneshot::channel();
             self.send(Wish::Input(chunk, done));
             let errno = under_way.insert(result).await;
@@ -103,18 +102,24 @@ impl Command {
 }
 
 impl Commands {
+    pub fn files(&self, task_id: &str) -> Files {
+        Files::new(&self.folder, task_id)
+    }
+
     /// Brings one command to the state that the coordinator wants, and reports where it stands.
     pub fn supervise(self: &Arc<Self>, asker: StreamId, mut request: SuperviseRequest) {
         let known = self.live.lock().get(&request.task_id).cloned();
         if let Some(command) = known {
             command.asker.store(asker, Ordering::Relaxed);
             command.send(Wish::Stop(request.stop()));
-            let record = command.state.borrow().record.clone();
+            // A stop is answered by the ending that it brings about.
+            let awaited = request.stop() != StopRequest::Unspecified && request.launch.is_none();
+            let record = command.state.borrow().record.clone().filter(|record| !awaited || record.ending.is_some());
             return record.into_iter().for_each(|record| self.report(asker, record));
         }
         request.launch.take_if(|_| self.deleted.lock().contains(&request.task_id));
 
-        let stored = read_record(&self.tasks.join(&request.task_id));
+        let stored = read_record(&self.files(&request.task_id));
         if let Ok(record) = &stored
             && record.ending.is_some()
         {
@@ -139,7 +144,7 @@ impl Commands {
         if let Some(command) = self.live.lock().get(task_id) {
             return Ok(Some(command.clone()));
         }
-        let record = Reader::open(&self.tasks.join(task_id))?.record;
+        let record = Reader::open(self.files(task_id))?.record;
         let request = SuperviseRequest { task_id: task_id.into(), ..Default::default() };
         Ok((!record.finished).then(|| self.follow(request, Ok(record))))
     }
@@ -162,7 +167,7 @@ impl Commands {
             if record.finished && record.stored_bytes == 0 && record.ring.is_none() {
                 return Output::default();
             }
-            let view = Reader::open(&self.tasks.join(&record.task_id)).and_then(|mut log| log.view(Part::BothEnds, 0));
+            let view = Reader::open(self.files(&record.task_id)).and_then(|mut log| log.view(Part::BothEnds, 0));
             view.unwrap_or_else(|error| Output { notice: error.message, ..Output::default() })
         });
         self.coordinators.send(asker, Event::Report(Report { record: Some(record), output }));

@@ -3,7 +3,6 @@
 
 use std::{
     io::{self, ErrorKind},
-    path::PathBuf,
     sync::Arc,
 };
 
@@ -18,7 +17,7 @@ use sidework_serving::{
     Backoff, crash_point,
     traces::{Place, Span},
 };
-use sidework_taskdir::{KEEPERS, LOG, VERSION, Writer, read_record, refusal, rewrite_record};
+use sidework_taskdir::{Files, KEEPERS, Stock, VERSION, Writer, read_record, refusal, rewrite_record};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -77,7 +76,7 @@ impl Driver {
                     }
                 }
             }
-            *stored = read_record(&self.folder());
+            *stored = read_record(&self.files());
         };
         self.commands.live.lock().remove(&self.task_id);
         self.commands.budget.finished(self.command.state.borrow().stored, record.stored_bytes);
@@ -92,15 +91,18 @@ impl Driver {
         self.publish(*record);
     }
 
-    fn folder(&self) -> PathBuf {
-        self.commands.tasks.join(&self.task_id)
+    fn files(&self) -> Files {
+        self.commands.files(&self.task_id)
     }
 
     async fn reach(&mut self, stored: io::Result<Record>) -> Step {
         match stored {
             Ok(record) if record.finished => Step::Done(record.into()),
             Ok(record) => self.take_over(record).await,
-            Err(error) if error.kind() == ErrorKind::InvalidData => self.settle(Ending::Lost(error.to_string())),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                let _ = std::fs::remove_file(self.files().record());
+                self.settle(Ending::Lost(error.to_string()))
+            }
             Err(error) if refusal("", &error).reason == sidework_proto::Reason::RunnerExhausted => Step::Again,
             Err(_) => match self.launch.take() {
                 Some(_) if self.boot_id != self.commands.hello.boot_id => self.settle(Ending::Lost(
@@ -156,19 +158,19 @@ impl Driver {
             }
         }
         // The keeper may have finished and left since the record was read.
-        let mut record = read_record(&self.folder()).unwrap_or(record);
+        let mut record = read_record(&self.files()).unwrap_or(record);
         if !record.finished {
             let mut cause = "its runner's machine or container was restarted, or its state was restored from a backup";
             if same_boot {
                 cause = "its keeper was killed, so its outcome is unknown; those of its processes that could be found were ended";
-                sweep(&record, &self.folder().join(LOG)).await;
+                sweep(&record, &self.files().log()).await;
             }
             cgroup::remove(&record.cgroups);
-            self.commands.keepers.remove_socket(&keeper);
+            self.commands.keepers.remove_files(&keeper);
             record.ending.get_or_insert(Ending::Lost(cause.into()));
-            record.stored_bytes = self.folder().join(LOG).metadata().map_or(0, |log| log.len());
+            record.stored_bytes = self.files().log().metadata().map_or(0, |log| log.len());
             (record.finished, record.leftovers) = (true, 0);
-            let _ = rewrite_record(&self.folder(), &record);
+            let _ = rewrite_record(&self.files(), &record);
         }
         Step::Done(record.into())
     }
@@ -177,20 +179,12 @@ impl Driver {
     fn settle(&self, ending: Ending) -> Step {
         let task_id = self.task_id.clone();
         let record = Record { version: VERSION, task_id, ending: Some(ending), finished: true, ..Record::default() };
-        let aside = self.commands.tasks.with_file_name(KEEPERS).join(&self.task_id);
-        let claimed =
-            Writer::prepare(aside.clone()).and_then(|mut draft| draft.claim(self.folder(), record.clone(), 0));
-        let _ = std::fs::remove_dir_all(aside);
-        match claimed {
-            Ok(true) | Err(_) => Step::Done(record.into()),
-            // A keeper of the last runner has just got there first, unless what is there is unreadable.
-            Ok(false) => {
-                if read_record(&self.folder()).is_ok() {
-                    return Step::Again;
-                }
-                let _ = rewrite_record(&self.folder(), &record);
-                Step::Done(record.into())
-            }
+        let stock = Stock::new(&self.commands.folder.with_file_name(KEEPERS), "runner");
+        match Writer::claim(self.files(), stock, record.clone(), 0) {
+            Ok(Some(_)) | Err(_) => Step::Done(record.into()),
+            // A keeper of the last runner has just got there first.
+            Ok(None) if read_record(&self.files()).is_ok() => Step::Again,
+            Ok(None) => Step::Done(record.into()),
         }
     }
 

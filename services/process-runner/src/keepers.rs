@@ -16,7 +16,7 @@ use sidework_proto::{
     keeper::{self, ProcessId, order::Order, report::Report},
     transport::connect_unix,
 };
-use sidework_taskdir::{KEEPERS, keeper_socket};
+use sidework_taskdir::{KEEPERS, Stock, keeper_name, keeper_socket};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -78,7 +78,7 @@ impl Keepers {
         tokio::task::spawn_blocking(move || {
             for path in std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
                 if owner_of(&path).is_some_and(|keeper| Process::find(&keeper).is_none()) {
-                    let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
+                    let _ = std::fs::remove_file(&path);
                 }
             }
         });
@@ -100,8 +100,7 @@ impl Keepers {
     pub fn give_back(&self, keeper: Keeper) {
         let mut idle = self.idle.lock();
         if idle.len() < MOST_IDLE {
-            // The one that has rested longest goes first, since it has its next files ready.
-            idle.insert(0, keeper);
+            idle.push(keeper);
         }
     }
 
@@ -114,7 +113,9 @@ impl Keepers {
         Ok(Keeper { socket: connect_unix(&self.state.join(keeper_socket(id))).await?, received: BytesMut::new() })
     }
 
-    pub fn remove_socket(&self, id: &ProcessId) {
+    /// For a keeper that was killed.
+    pub fn remove_files(&self, id: &ProcessId) {
+        Stock::new(&self.state.join(KEEPERS), &keeper_name(id)).remove();
         let _ = std::fs::remove_file(self.state.join(keeper_socket(id)));
     }
 
@@ -134,6 +135,8 @@ impl Keepers {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let mut command = std::process::Command::new("/proc/self/exe");
         command.arg0(&*sidework_proctree::KEEPER_NAME.to_string_lossy()).env_clear().current_dir(&self.state);
+        // Memory that malloc holds in its caches is never given back, and there may be thousands of keepers.
+        command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0");
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         let (soft, hard) = self.file_limit;
         // SAFETY: setrlimit is a bare system call, which is allowed between fork and exec.

@@ -1,6 +1,6 @@
 //! The process-runner: the only service that runs commands and touches workspace files.
 //!
-//! It holds nothing that matters in memory. Keepers hold the commands and `tasks/` holds the facts, so a new
+//! It holds nothing that matters in memory. Keepers hold the commands and `commands/` holds the facts, so a new
 //! runner picks up wherever the last one died.
 
 mod budget;
@@ -30,7 +30,7 @@ use sidework_proto::{
     transport::MAX_MESSAGE,
 };
 use sidework_serving::{Cluster, Internal, Peer, Setup};
-use sidework_taskdir::{KEEPERS, TASKS};
+use sidework_taskdir::{KEEPERS, prepare_folder};
 use tonic::service::Routes;
 
 use crate::{
@@ -42,9 +42,9 @@ const SPARE_FILES: u64 = 32;
 
 pub async fn run(setup: Setup) -> anyhow::Result<()> {
     let _lock = setup.state.lock("runner")?;
-    for folder in [TASKS, KEEPERS] {
-        std::fs::create_dir_all(setup.state.join(folder)).context("cannot write in the state folder")?;
-    }
+    let folder = std::fs::create_dir_all(setup.state.join(KEEPERS))
+        .and_then(|()| prepare_folder(setup.state.path()))
+        .context("cannot write in the state folder")?;
     let file_limit = sidework_serving::raise_file_limit()?;
     // Unlike `current_dir`, this still answers if the folder has been deleted, and only starts that need it fail.
     let own_folder = std::fs::read_link("/proc/self/cwd").context("sidework needs Linux with /proc mounted")?;
@@ -70,7 +70,7 @@ pub async fn run(setup: Setup) -> anyhow::Result<()> {
         _ => settings.runner.advertise.clone(),
     };
     let commands = Arc::new(Commands {
-        tasks: setup.state.join(TASKS),
+        folder,
         launcher: Launcher::new(settings, &hello.boot_id, user.clone()),
         keepers: Keepers::new(setup.state.path(), file_limit),
         budget: Budget::new(&settings.output),

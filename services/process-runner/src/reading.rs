@@ -10,16 +10,16 @@ use std::{
 use futures::{Stream, TryStreamExt};
 use sidework_output::{Chunk, Scanner, Source, read_size};
 use sidework_proto::{
-    Result, fail,
+    Reason, Result, fail,
     keeper::order::Order,
     runner::{AwaitRequest, AwaitResponse, ReadRequest, ReadResponse},
     v1::{Screen, TerminalSize},
 };
+use sidework_serving::blocking;
 use sidework_taskdir::Reader;
 use tokio::net::TcpStream;
 
 use crate::commands::{Command, Commands, Wish};
-use sidework_serving::blocking;
 
 /// How much of the end of a log is replayed to find the screen.
 const SCREEN_REPLAY: u64 = 4 << 20;
@@ -27,11 +27,15 @@ const SCREEN_REPLAY: u64 = 4 << 20;
 impl Commands {
     /// The log, once a command that is just being spawned has one.
     pub async fn open(self: &Arc<Self>, task_id: &str) -> Result<(Option<Arc<Command>>, Reader)> {
-        let (command, folder) = (self.find(task_id)?, self.tasks.join(task_id));
-        if let Some(command) = command.as_ref().filter(|_| !folder.exists()) {
-            let _ = command.state.subscribe().wait_for(|state| state.record.is_some()).await;
-        }
-        Ok((command, Reader::open(&folder)?))
+        let command = self.find(task_id)?;
+        let log = match (Reader::open(self.files(task_id)), &command) {
+            (Err(error), Some(command)) if error.reason == Reason::TaskNotFound => {
+                let _ = command.state.subscribe().wait_for(|state| state.record.is_some()).await;
+                Reader::open(self.files(task_id))
+            }
+            (log, _) => log,
+        };
+        Ok((command, log?))
     }
 
     pub fn read(self: Arc<Self>, request: ReadRequest) -> impl Stream<Item = Result<ReadResponse>> {

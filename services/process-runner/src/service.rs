@@ -103,14 +103,10 @@ impl RunnerService for Commands {
         }
         self.note_deleted(&task_id);
         let remove = move || {
-            let folder = self.tasks.join(task_id);
-            self.budget.removed(read_record(&folder).map_or(0, |record| record.stored_bytes));
-            match std::fs::remove_dir_all(folder) {
-                Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-                    Err(sidework_taskdir::refusal("remove the task's log", &error))
-                }
-                _ => Ok(DeleteResponse {}),
-            }
+            let files = self.files(&task_id);
+            self.budget.removed(read_record(&files).map_or(0, |record| record.stored_bytes));
+            files.remove().map_err(|error| sidework_taskdir::refusal("remove the task's log", &error))?;
+            Ok(DeleteResponse {})
         };
         reply(blocking(remove).await)
     }

@@ -116,9 +116,6 @@ async fn apply(
         let row = caller.task_in(ledger, &task_id)?;
         check(&row)?;
         let event = event(&row, caller);
-        if matches!(event, Event::Stop { .. }) && row.executor() == Executor::Runner && row.life.is_working() {
-            ledger.linger();
-        }
         ledger.apply(row, event)
     });
     Ok(Watch::new(caller, updates, applied.await?))
@@ -192,15 +189,17 @@ pub async fn write_input(caller: &Caller, request: WriteInputRequest) -> Result<
         fail!(InputClosed, "{} has no input; start a command with open_stdin or terminal to write to it", row.id());
     }
     let key = Key::new(caller, &request.request_id, &request)?;
-    if key.is_some() {
-        caller.coordinator.runners.reach(&row.runner).await?;
-        if caller.transact(move |ledger, caller| ledger.begin_once(&caller.session, key.as_ref(), &())).await?.is_some()
-        {
-            return Ok(WriteInputResponse { task: Some(row.to_task()) });
-        }
+    let earlier = key.clone();
+    let done = caller.transact(move |ledger, caller| ledger.earlier_reply::<()>(&caller.session, earlier.as_ref()));
+    if done.await?.is_some() {
+        return Ok(WriteInputResponse { task: Some(row.to_task()) });
     }
-    let input = Input { data: request.data.into(), close: request.close };
-    Ok(WriteInputResponse { task: control(caller, &row, Action::Input(input)).await? })
+    // Only the keeper knows how far a try that was cut off had got.
+    let id = key.as_ref().map(|key| key.number(&caller.session));
+    let input = Input { data: request.data.into(), close: request.close, id };
+    let task = control(caller, &row, Action::Input(input)).await?;
+    caller.transact(move |ledger, caller| ledger.remember_reply(&caller.session, key.as_ref(), &())).await?;
+    Ok(WriteInputResponse { task })
 }
 
 pub async fn resize_terminal(caller: &Caller, request: ResizeTerminalRequest) -> Result<ResizeTerminalResponse> {

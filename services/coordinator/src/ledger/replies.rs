@@ -28,6 +28,12 @@ impl Key {
         Key { name: format!("{}\n{name}", self.name), digest: self.digest.clone() }
     }
 
+    /// Stands for it where there is little room.
+    pub fn number(&self, session: &SessionKey) -> u64 {
+        let hash = Sha256::digest(format!("{}\n{}", session.as_str(), self.name));
+        hash[..8].iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
+    }
+
     pub(super) fn check(&self, first: &[u8]) -> Result<()> {
         if self.digest != first {
             fail!(RequestConflict, "this request_id was already used for a different request; send a fresh one");

@@ -1,14 +1,16 @@
-//! One command's folder, `tasks/<task_id>/`: its record and its bounded log.
+//! One command's files in the state folder: its record and its bounded log.
 //!
 //! The keeper writes and the runner reads, with no lock between them, so no reader can slow a command.
-//! `output.log` is the plain output until it reaches its cap; then all but its first quarter becomes a ring.
+//! The log is the plain output until it reaches its cap; then all but its first quarter becomes a ring.
 
+mod files;
 mod reader;
 mod record;
 mod writer;
 
 use std::{io, path::PathBuf};
 
+pub use files::{Files, Stock, prepare_folder};
 use nix::errno::Errno;
 pub use reader::Reader;
 pub use record::{read_record, rewrite_record};
@@ -19,18 +21,20 @@ use sidework_proto::{
 };
 pub use writer::Writer;
 
-pub const TASKS: &str = "tasks";
+pub const COMMANDS: &str = "commands";
 pub const KEEPERS: &str = "keepers";
-pub const LOG: &str = "output.log";
-const LABELS: &str = "streams";
-const RECORD: &str = "record";
 
 /// The version of the record, and of the keeper that writes it.
 pub const VERSION: u32 = 1;
 
 /// A keeper's socket, relative to the state folder.
 pub fn keeper_socket(keeper: &ProcessId) -> PathBuf {
-    format!("{KEEPERS}/{}-{}.sock", keeper.pid, keeper.seen_at).into()
+    format!("{KEEPERS}/{}.sock", keeper_name(keeper)).into()
+}
+
+/// What a keeper's files in `KEEPERS` are called, less their endings.
+pub fn keeper_name(keeper: &ProcessId) -> String {
+    format!("{}-{}", keeper.pid, keeper.seen_at)
 }
 
 /// Why a start failed for want of something that the system would not give.
@@ -75,10 +79,14 @@ mod tests {
         range.map(|offset| (offset.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect()
     }
 
+    fn claim(folder: &tempfile::TempDir, writer: &str, record: Record, cap: u64) -> Option<Writer> {
+        Writer::claim(Files::new(folder.path(), &record.task_id), Stock::new(folder.path(), writer), record, cap)
+            .unwrap()
+    }
+
     fn claimed(folder: &tempfile::TempDir, cap: u64, labelled: bool) -> (Writer, Reader) {
-        let mut writer = Writer::prepare(folder.path().join("spare")).unwrap();
-        assert!(writer.claim(folder.path().join("task"), Record { labelled, ..Record::default() }, cap).unwrap());
-        (writer, Reader::open(&folder.path().join("task")).unwrap())
+        let writer = claim(folder, "writer", Record { task_id: "task".into(), labelled, ..Record::default() }, cap);
+        (writer.unwrap(), Reader::open(Files::new(folder.path(), "task")).unwrap())
     }
 
     #[test]
@@ -106,7 +114,7 @@ mod tests {
         let extent = reader.extent().unwrap();
         assert_eq!(reader.read(0, u64::MAX).unwrap().data, bytes(0..extent.head));
         assert_eq!(reader.read(extent.head, u64::MAX).unwrap().data, bytes(extent.tail_start..writer.total()));
-        assert!(std::fs::metadata(folder.path().join("task").join(LOG)).unwrap().len() <= 27 << 10);
+        assert!(std::fs::metadata(folder.path().join("task.log")).unwrap().len() <= 27 << 10);
     }
 
     #[test]
@@ -134,10 +142,20 @@ mod tests {
     }
 
     #[test]
-    fn only_one_writer_claims_a_task() {
+    fn each_task_goes_to_one_writer_and_keeps_its_record_whatever_becomes_of_the_others() {
         let folder = tempfile::tempdir().unwrap();
-        let _first = claimed(&folder, 20_000, false);
-        let mut second = Writer::prepare(folder.path().join("spare")).unwrap();
-        assert!(!second.claim(folder.path().join("task"), Record::default(), 20_000).unwrap());
+        let record = |task: u64| Record { task_id: format!("task-{task}"), ..Record::default() };
+        for task in 0..50 {
+            let mut writer = claim(&folder, "first", record(task), 20_000).unwrap();
+            writer.append(&bytes(0..task), false);
+            writer.publish();
+            assert!(["first", "second"].iter().all(|late| claim(&folder, late, record(task), 20_000).is_none()));
+        }
+        let files = |task| Files::new(folder.path(), &record(task).task_id);
+        (0..50).step_by(2).for_each(|task| files(task).remove().unwrap());
+        for task in 0..50 {
+            let stored = read_record(&files(task)).map(|record| record.stored_bytes).map_err(|error| error.kind());
+            assert_eq!(stored, if task % 2 == 0 { Err(io::ErrorKind::NotFound) } else { Ok(task) });
+        }
     }
 }

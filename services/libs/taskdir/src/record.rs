@@ -1,31 +1,87 @@
-//! The record's file: a length, a checksum and the message, overwritten in place so that it needs no new space.
+//! Records: a length, a checksum and the message, overwritten in place so that they need no new space.
+//!
+//! A new file costs several times a new name, so a writer keeps its records in a book of slots, and a command's
+//! record is a hard link to the book that has its slot.
 
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind},
+    os::unix::fs::FileExt,
+    path::Path,
+};
 
 use prost::Message;
 use sidework_proto::keeper::Record;
 
-use crate::RECORD;
+use crate::{Files, files::create};
 
-pub(crate) const RESERVED: usize = 4096;
+const SLOT: usize = 4096;
+/// Few enough to search, and for a book not to outlast most of its commands.
+const SLOTS_IN_A_BOOK: u64 = 16;
 
-pub(crate) fn write(file: &File, record: &Record) -> io::Result<()> {
-    let body = record.encode_to_vec();
-    let framed = [&(body.len() as u32).to_le_bytes(), &crc32fast::hash(&body).to_le_bytes(), &body[..]].concat();
-    file.write_all_at(&framed, 0)
+pub(crate) struct Slot {
+    book: File,
+    at: u64,
 }
 
-pub(crate) fn read(file: &File) -> io::Result<Record> {
-    let mut bytes = [0; 2 * RESERVED];
+impl Slot {
+    /// Stores a command's first record, with room for all later ones. `None` if somebody else was first.
+    pub fn claim(files: &Files, book_path: &Path, record: &Record) -> io::Result<Option<Slot>> {
+        let book = create(book_path)?;
+        let used = book.metadata()?.len().div_ceil(SLOT as u64);
+        if used >= SLOTS_IN_A_BOOK {
+            return fs::remove_file(book_path).and_then(|()| Slot::claim(files, book_path, record));
+        }
+        let (slot, mut bytes) = (Slot { book, at: used * SLOT as u64 }, frame(record)?);
+        bytes.resize(SLOT, 0);
+        slot.book.write_all_at(&bytes, slot.at)?;
+        match fs::hard_link(book_path, files.record()) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => slot.book.set_len(slot.at).map(|()| None),
+            linked => linked.map(|()| Some(slot)),
+        }
+    }
+
+    pub fn find(files: &Files) -> io::Result<(Slot, Record)> {
+        let book = File::options().read(true).write(true).open(files.record())?;
+        let slots = book.metadata()?.len().div_ceil(SLOT as u64).min(SLOTS_IN_A_BOOK);
+        // The newest is the one most asked for.
+        let places = (0..slots).rev().map(|slot| slot * SLOT as u64);
+        let (at, record) = search(&book, places, |record| files.are_of(&record.task_id))?;
+        Ok((Slot { book, at }, record))
+    }
+
+    pub fn read(&self) -> io::Result<Record> {
+        Ok(search(&self.book, std::iter::once(self.at), |_| true)?.1)
+    }
+
+    pub fn write(&self, record: &Record) -> io::Result<()> {
+        self.book.write_all_at(&frame(record)?, self.at)
+    }
+}
+
+fn search(
+    book: &File,
+    places: impl Iterator<Item = u64> + Clone,
+    wanted: impl Fn(&Record) -> bool,
+) -> io::Result<(u64, Record)> {
+    let mut bytes = [0; SLOT];
     // A read can overlap a write; the checksum shows it, and the next read is whole.
     for _ in 0..100 {
-        let size = file.read_at(&mut bytes, 0)?;
-        if let Some(record) = decode(&bytes[..size]) {
-            return Ok(record);
+        for at in places.clone() {
+            let size = book.read_at(&mut bytes, at)?;
+            if let Some(record) = decode(&bytes[..size]).filter(&wanted) {
+                return Ok((at, record));
+            }
         }
         std::thread::yield_now();
     }
-    Err(io::Error::new(io::ErrorKind::InvalidData, "its record on the runner is damaged"))
+    Err(io::Error::new(ErrorKind::InvalidData, "its record on the runner is damaged"))
+}
+
+fn frame(record: &Record) -> io::Result<Vec<u8>> {
+    let body = record.encode_to_vec();
+    let frame = [&(body.len() as u32).to_le_bytes(), &crc32fast::hash(&body).to_le_bytes(), &body[..]].concat();
+    if frame.len() > SLOT { Err(io::Error::other("its record is too long")) } else { Ok(frame) }
 }
 
 fn decode(bytes: &[u8]) -> Option<Record> {
@@ -36,13 +92,13 @@ fn decode(bytes: &[u8]) -> Option<Record> {
     record.ok().filter(|record| record.version > 0)
 }
 
-pub fn read_record(folder: &Path) -> io::Result<Record> {
-    read(&File::open(folder.join(RECORD))?)
+pub fn read_record(files: &Files) -> io::Result<Record> {
+    Ok(Slot::find(files)?.1)
 }
 
 /// For the runner, once the keeper is done or dead.
-pub fn rewrite_record(folder: &Path, record: &Record) -> io::Result<()> {
-    write(&File::options().write(true).create(true).truncate(false).open(folder.join(RECORD))?, record)
+pub fn rewrite_record(files: &Files, record: &Record) -> io::Result<()> {
+    Slot::find(files)?.0.write(record)
 }
 
 #[cfg(test)]
@@ -55,17 +111,23 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn fuzz_a_damaged_record_is_refused_and_never_misread(
-            (task_id, stored_bytes) in (".{0,40}", any::<u64>()),
+        fn fuzz_a_damaged_record_is_refused_and_never_misread_or_taken_for_its_neighbour(
+            (log_notice, stored_bytes) in (".{0,40}", any::<u64>()),
             damage in prop::collection::vec((0..120u64, prop::collection::vec(any::<u8>(), 1..9)), 0..3),
             length in 0..300u64,
         ) {
-            let (file, record) = (tempfile::tempfile().unwrap(), Record { version: 1, task_id, stored_bytes, ..Record::default() });
-            write(&file, &record).unwrap();
-            prop_assert_eq!(&read(&file).unwrap(), &record);
-            damage.iter().for_each(|(at, bytes)| file.write_all_at(bytes, *at).unwrap());
-            file.set_len(length).unwrap();
-            prop_assert!(read(&file).map_or_else(|error| error.kind() == io::ErrorKind::InvalidData, |read| read == record));
+            let folder = tempfile::tempdir().unwrap();
+            let claim = |task_id: &str| {
+                let record = Record { version: 1, task_id: task_id.into(), log_notice: log_notice.clone(), stored_bytes, ..Record::default() };
+                let files = Files::new(folder.path(), task_id);
+                (Slot::claim(&files, &folder.path().join("book"), &record).unwrap().unwrap(), files, record)
+            };
+            let ((_, neighbour, unharmed), (slot, files, record)) = (claim("first"), claim("second"));
+            prop_assert_eq!(&read_record(&files).unwrap(), &record);
+            damage.iter().for_each(|(at, bytes)| slot.book.write_all_at(bytes, slot.at + at).unwrap());
+            slot.book.set_len(slot.at + length).unwrap();
+            prop_assert!(read_record(&files).map_or_else(|error| error.kind() == ErrorKind::InvalidData, |read| read == record));
+            prop_assert_eq!(read_record(&neighbour).unwrap(), unharmed);
         }
     }
 }

@@ -2,57 +2,55 @@
 
 use std::{
     fs::{self, File},
-    io::{self, ErrorKind},
-    os::{
-        fd::BorrowedFd,
-        unix::fs::{FileExt, OpenOptionsExt},
-    },
-    path::PathBuf,
+    io,
+    os::{fd::BorrowedFd, unix::fs::FileExt},
 };
 
 use nix::fcntl::{SpliceFFlags, splice};
 use sidework_proto::keeper::{Record, Ring};
 
-use crate::{LABELS, LOG, RECORD, VERSION, locate, record};
+use crate::{Files, Stock, VERSION, files::create, locate, record::Slot};
 
 /// Less stored output than this is not worth turning into a ring when the disk fills.
 const SMALLEST_RING: u64 = 8192;
 
 pub struct Writer {
-    folder: PathBuf,
+    files: Files,
+    stock: Stock,
     pub record: Record,
-    record_file: File,
-    log: File,
+    slot: Slot,
+    /// Made at the first output, like `labels`: many commands have none.
+    log: Option<File>,
     labels: Option<File>,
     cap: u64,
     total: u64,
 }
 
 impl Writer {
-    /// Makes the files, and sets the record's space aside, in a folder that belongs to no task yet.
-    pub fn prepare(folder: PathBuf) -> io::Result<Writer> {
-        fs::create_dir_all(&folder)?;
-        let (record_file, log) = (create(folder.join(RECORD))?, create(folder.join(LOG))?);
-        record_file.write_all_at(&[0; record::RESERVED], 0)?;
-        Ok(Writer { folder, record: Record::default(), record_file, log, labels: None, cap: 0, total: 0 })
+    /// Takes a task's id by storing its first record. `None` if somebody already has it.
+    pub fn claim(files: Files, stock: Stock, record: Record, cap: u64) -> io::Result<Option<Writer>> {
+        let record = Record { version: VERSION, ..record };
+        let Some(slot) = Slot::claim(&files, &stock.0.record(), &record)? else { return Ok(None) };
+        let cap = cap / copies(&record);
+        Ok(Some(Writer { files, stock, record, slot, log: None, labels: None, cap, total: 0 }))
     }
 
-    /// Takes a task's id by renaming the folder, record and all. False if somebody already has it.
-    pub fn claim(&mut self, folder: PathBuf, record: Record, cap: u64) -> io::Result<bool> {
-        self.record = Record { version: VERSION, ..record };
-        self.labels = self.record.labelled.then(|| create(self.folder.join(LABELS))).transpose()?;
-        self.cap = cap / self.files();
-        record::write(&self.record_file, &self.record)?;
-        match fs::rename(&self.folder, &folder) {
-            Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists) => Ok(false),
-            renamed => renamed.map(|()| self.folder = folder).map(|()| true),
-        }
+    /// For an idle moment. It leaves the first output only a file to rename.
+    pub fn stock_up(&self) {
+        let _ = create(&self.stock.0.log());
+    }
+
+    /// The labels come first, so that a reader who finds the log finds both.
+    fn make_log(&mut self) -> io::Result<File> {
+        self.labels = self.record.labelled.then(|| create(&self.files.labels())).transpose()?;
+        let _ = fs::rename(self.stock.0.log(), self.files.log());
+        create(&self.files.log())
     }
 
     /// Stores the record. If even that fails the runner is still told, so there is nothing better to do than go on.
     pub fn publish(&mut self) {
         self.record.stored_bytes = self.stored();
-        let _ = record::write(&self.record_file, &self.record);
+        let _ = self.slot.write(&self.record);
     }
 
     pub fn total(&self) -> u64 {
@@ -62,21 +60,15 @@ impl Writer {
     /// Bytes on disk.
     pub fn stored(&self) -> u64 {
         let ring = self.record.ring.as_ref();
-        ring.map_or(self.total, |ring| ring.head + ring.length.min(ring.total - ring.base)) * self.files()
-    }
-
-    /// Labels take as much room as the bytes that they label.
-    fn files(&self) -> u64 {
-        1 + u64::from(self.labels.is_some())
+        ring.map_or(self.total, |ring| ring.head + ring.length.min(ring.total - ring.base)) * copies(&self.record)
     }
 
     /// Moves what `pipe` holds into the log without copying it through this process. `None`: use `append`.
     pub fn splice_from(&mut self, pipe: BorrowedFd) -> Option<nix::Result<usize>> {
-        if self.record.ring.is_some() || self.labels.is_some() || self.total >= self.cap {
-            return None;
-        }
+        let plain = self.record.ring.is_none() && !self.record.labelled && self.total < self.cap;
+        let log = self.log.as_ref().filter(|_| plain)?;
         let (mut at, room) = (self.total as i64, (self.cap - self.total).min(1 << 20) as usize);
-        match splice(pipe, None, &self.log, Some(&mut at), room, SpliceFFlags::SPLICE_F_NONBLOCK) {
+        match splice(pipe, None, log, Some(&mut at), room, SpliceFFlags::SPLICE_F_NONBLOCK) {
             Ok(moved) => {
                 self.total += moved as u64;
                 Some(Ok(moved))
@@ -110,10 +102,12 @@ impl Writer {
             ring.tail_start = ring.tail_start.max((self.total + bytes.len() as u64).saturating_sub(ring.length));
             self.publish();
         }
+        let log = self.log.take().map_or_else(|| self.make_log(), Ok)?;
+        let log = self.log.insert(log);
         if let Some(labels) = &self.labels {
             labels.write_all_at(&vec![stderr.into(); bytes.len()], at)?;
         }
-        self.log.write_at(bytes, at)
+        log.write_at(bytes, at)
     }
 
     /// Turns the file, at the size that it has now, into a head and a ring. No byte moves.
@@ -144,7 +138,7 @@ impl Writer {
 
     /// Lowers the cap and gives the space back, keeping the beginning and up to 1 MiB of the end.
     pub fn shrink(&mut self, cap: u64) {
-        let cap = (cap / self.files()).max(SMALLEST_RING);
+        let cap = (cap / copies(&self.record)).max(SMALLEST_RING);
         if cap >= self.cap {
             return;
         }
@@ -171,12 +165,13 @@ impl Writer {
     }
 
     fn both(&self) -> impl Iterator<Item = &File> {
-        std::iter::once(&self.log).chain(&self.labels)
+        self.log.iter().chain(&self.labels)
     }
 }
 
-fn create(path: PathBuf) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+/// Labels take as much room as the bytes that they label.
+fn copies(record: &Record) -> u64 {
+    1 + u64::from(record.labelled)
 }
 
 /// The output from `start` to `end`, which must be stored, wherever the ring has put it.
