@@ -13,7 +13,7 @@ use sidework_proto::{
     Error, Result,
     time::{self, Millis},
 };
-use sidework_serving::topics::Topics;
+use sidework_serving::topics::{Subscription, Topics};
 use tokio::sync::{Notify, broadcast, watch};
 
 use crate::ledger::{sessions::SessionKey, task_row::TaskRow};
@@ -34,6 +34,8 @@ pub struct Hub {
     /// The stored runners have changed.
     pub roster: Notify,
     pub alarm: Alarm,
+    /// The tasks that are on their way into the store.
+    expected: Topics<()>,
     /// By task id: the owner's calls that will deliver its ending.
     attendants: Mutex<HashMap<String, usize>>,
     activity: Mutex<HashMap<SessionKey, Activity>>,
@@ -89,6 +91,7 @@ impl Hub {
             changes: broadcast::Sender::new(BACKLOG),
             offers: watch::Sender::new(()),
             alarm: Alarm { at: AtomicI64::new(0), moved: Notify::new() },
+            expected: Topics::default(),
             attendants: Mutex::default(),
             activity: Mutex::default(),
             roster: Notify::new(),
@@ -104,9 +107,13 @@ impl Hub {
         self.changes.receiver_count() > 0 || self.tasks.is_wanted(task_id)
     }
 
-    /// One that a call attends but that has never been published may be on its way into the store.
-    pub fn is_stored(&self, task_id: &str) -> bool {
-        !self.is_attended(task_id) || self.tasks.subscribe(task_id).receiver.borrow().is_some()
+    /// Until the guard is dropped, the store's lack of this task does not mean that it was deleted.
+    pub fn expect(&self, task_id: &str) -> Subscription<()> {
+        self.expected.subscribe(task_id)
+    }
+
+    pub fn is_expected(&self, task_id: &str) -> bool {
+        self.expected.is_wanted(task_id)
     }
 
     pub fn task_changed(&self, row: Arc<TaskRow>) {

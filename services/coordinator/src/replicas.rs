@@ -109,8 +109,7 @@ fn or_doubt(coordinator: &Arc<Coordinator>, work: impl Future<Output = Result<()
 }
 
 async fn reread(coordinator: Arc<Coordinator>, task_id: String) -> Result<()> {
-    // One that is only now being stored must not be taken for deleted.
-    let (wanted, stored) = (task_id.clone(), coordinator.hub.is_stored(&task_id));
+    let (wanted, stored) = (task_id.clone(), !coordinator.hub.is_expected(&task_id));
     match coordinator.transact(move |ledger| ledger.peek_task(&wanted)).await {
         Ok(Some(row)) => coordinator.hub.task_changed(Arc::new(row)),
         Ok(None) if stored => coordinator.hub.task_removed(&task_id, task_row::not_found(&task_id)),
@@ -138,7 +137,7 @@ async fn catch_up(coordinator: &Arc<Coordinator>) -> Result<()> {
 async fn recover(coordinator: &Arc<Coordinator>) -> Result<()> {
     let active = coordinator.transact(|ledger| ledger.track_idle_sessions().and_then(|()| ledger.all_active())).await?;
     let foreground = active.into_iter().filter(|row| row.life.is_running() && !row.life.is_background());
-    let noted = foreground.map(|row| coordinator.transact(move |ledger| ledger.note_attendance_if_running(row.id())));
+    let noted = foreground.map(|row| coordinator.transact(move |ledger| ledger.review_attendance(row.id())));
     join_all(noted)
         .await
         .into_iter()

@@ -35,10 +35,12 @@ impl Started {
     where
         F: FnOnce(&mut Ledger, &Caller) -> Result<TaskRow> + Send + 'static,
     {
+        let expected = caller.coordinator.hub.expect(task_id);
         // Both come first: the command may end, or the caller vanish, before the commit is answered.
         let updates = caller.coordinator.hub.tasks.subscribe(task_id);
         let mut attendance = Attendance::begin(&caller.coordinator, &caller.session, task_id);
         let admitted = caller.transact(admit).await;
+        drop(expected);
         if admitted.as_ref().map_or(true, |row| row.id() != task_id || row.life.is_background()) {
             attendance.debt = Debt::Nothing;
         }
@@ -124,7 +126,7 @@ impl Started {
             yield RunTaskResponse { task: Some(self.task()), next_offset: offset as i64, ..Default::default() };
             let mut next_offset = offset as i64;
             if self.attendance.is_some() {
-                let followed = Watch::open(&self.caller, self.watch.row.id()).await?;
+                let followed = self.watch.fork(&self.caller)?;
                 let mut chunks = Box::pin(output::follow(self.caller.coordinator.clone(), followed, offset, 0));
                 loop {
                     let detached = self.watch.until(|row| row.life.is_running() && Started::is_over(row));

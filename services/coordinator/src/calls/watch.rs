@@ -35,6 +35,13 @@ impl Watch {
         Ok(Watch::new(caller, updates, caller.task(task_id.into()).await?))
     }
 
+    /// Another, which goes on from here by itself.
+    pub fn fork(&mut self, caller: &Caller) -> Result<Watch> {
+        let updates = caller.coordinator.hub.tasks.subscribe(self.row.id());
+        self.refresh()?;
+        Ok(Watch { row: self.row.clone(), updates, _presence: None })
+    }
+
     /// Fails if the task is deleted or its start is refused. Safe to cancel.
     pub async fn changed(&mut self) -> Result<()> {
         self.updates.changed().await;

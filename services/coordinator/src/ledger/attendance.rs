@@ -1,7 +1,6 @@
-//! Which replicas have a call open that will deliver a task's ending, and which replicas are alive.
+//! Which replicas have a call open that will deliver a task's ending.
 
-use sidework_proto::{Result, time::Millis, v1::Output};
-use sidework_store::args;
+use sidework_proto::{Result, v1::Output};
 
 use super::{Ledger, task_row::TaskRow};
 use crate::lifecycle::Event;
@@ -10,7 +9,7 @@ impl Ledger<'_, '_> {
     pub fn is_attended(&mut self, row: &TaskRow) -> Result<bool> {
         let mut attended = self.coordinator.hub.is_attended(row.id());
         for replica in row.facts.attendants.iter().filter(|replica| **replica != self.coordinator.replica.id) {
-            attended = attended || self.tx.first("SELECT id FROM replicas WHERE id = $1", args![replica])?.is_some();
+            attended = attended || self.is_alive(replica)?;
         }
         Ok(attended)
     }
@@ -29,7 +28,17 @@ impl Ledger<'_, '_> {
     /// Brings a task in line with the calls that attend it now, so the order of these transactions does not matter.
     /// `owed`: its ending has not been delivered. `tail` is for the notification that it may then need.
     pub fn note_attendance(&mut self, task_id: &str, owed: bool, tail: Option<Output>) -> Result<()> {
-        let Some(mut row) = self.find_task(task_id)? else { return Ok(()) };
+        self.find_task(task_id)?.map_or(Ok(()), |row| self.match_attendance(row, owed, tail))
+    }
+
+    /// The same, for when no call can say what was delivered.
+    pub fn review_attendance(&mut self, task_id: &str) -> Result<()> {
+        let Some(row) = self.find_task(task_id)? else { return Ok(()) };
+        let owed = row.life.is_running();
+        self.match_attendance(row, owed, None)
+    }
+
+    fn match_attendance(&mut self, mut row: TaskRow, owed: bool, tail: Option<Output>) -> Result<()> {
         if self.list_attendant(&mut row) {
             self.save_task(&row)?;
             if !row.life.is_running() {
@@ -46,30 +55,7 @@ impl Ledger<'_, '_> {
         self.apply(row, event).map(drop)
     }
 
-    pub fn note_attendance_if_running(&mut self, task_id: &str) -> Result<()> {
-        let running = self.find_task(task_id)?.is_some_and(|row| row.life.is_running());
-        self.note_attendance(task_id, running, None)
-    }
-
     pub(super) fn caller_left(&self) -> Event {
         Event::CallerLeft { patience: self.settings.tasks.lost_caller_grace.millis() }
-    }
-
-    /// Notes that this replica is alive, and removes those not seen since `dead_before` and its own predecessors.
-    /// Says whether there were any, or whether it had been taken for dead itself.
-    pub fn beat(&mut self, dead_before: Millis) -> Result<bool> {
-        let replica = &self.coordinator.replica;
-        self.tx.lock("replicas")?;
-        let dead = "DELETE FROM replicas WHERE id <> $1 AND (home = $2 OR seen_at < $3)";
-        let dead = self.tx.execute(dead, args![&replica.id, &replica.home, dead_before])? > 0;
-        let unlisted =
-            self.tx.execute("UPDATE replicas SET seen_at = $2 WHERE id = $1", args![&replica.id, self.now])? == 0;
-        if unlisted {
-            self.tx.execute(
-                "INSERT INTO replicas (id, home, seen_at) VALUES ($1, $2, $3)",
-                args![&replica.id, &replica.home, self.now],
-            )?;
-        }
-        Ok(dead || unlisted)
     }
 }

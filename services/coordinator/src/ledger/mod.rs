@@ -14,6 +14,7 @@ pub mod inbox;
 pub mod outputs;
 mod placement;
 mod quotas;
+mod replicas;
 pub mod replies;
 pub mod runners;
 pub mod schema;
@@ -85,11 +86,6 @@ impl Ledger<'_, '_> {
             self.now = time::now();
         }
         Ok(waited)
-    }
-
-    /// For a call that goes on to wait for a command's ending, which may come at once.
-    pub fn linger(&mut self) {
-        self.tx.linger();
     }
 
     pub fn crash_point_after_commit(&mut self, name: &'static str) {

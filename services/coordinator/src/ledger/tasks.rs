@@ -156,7 +156,7 @@ impl Ledger<'_, '_> {
             observe::task_started(&stored);
             // Its caller may have gone before there was a row to note that in.
             if !stored.life.is_background() && !hub.is_attended(stored.id()) {
-                drop(coordinator.transact(move |ledger| ledger.note_attendance_if_running(stored.id())));
+                drop(coordinator.transact(move |ledger| ledger.review_attendance(stored.id())));
             }
         });
         if row.executor() == Executor::Runner {

@@ -136,6 +136,11 @@ impl Connection {
 }
 
 impl Database for Postgres {
+    /// Transactions that held their locks for a whole group would deadlock with another thread's group.
+    fn group(&self) -> usize {
+        1
+    }
+
     fn end(&mut self, commit: bool) -> Result<()> {
         self.locks.clear();
         let (true, Some(connection)) = (std::mem::take(&mut self.begun), &mut self.connection) else { return Ok(()) };

@@ -8,7 +8,9 @@ use sidework_proto::{Error, Reason, Result};
 
 use crate::{Param, Row, sql::Cell, syncer::Flush, worker::Database};
 
+/// A commit changes a few bytes in each of a dozen pages, so small pages leave less to copy and to sync.
 const PRAGMAS: &str = "
+    PRAGMA page_size = 2048;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     PRAGMA secure_delete = ON;
@@ -55,6 +57,11 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
 }
 
 impl Database for Sqlite {
+    /// Keeps one commit short, so that its first transaction is not held up by its last.
+    fn group(&self) -> usize {
+        128
+    }
+
     fn begin(&mut self) -> Result<()> {
         self.execute("BEGIN", &[]).map(drop)
     }
@@ -83,15 +90,15 @@ impl Database for Sqlite {
         statement.query_map(bind(params), row).and_then(Iterator::collect).map_err(convert)
     }
 
-    fn sync(&self) -> Flush {
+    fn sync(&self) -> Option<Flush> {
         let log = self.log.clone();
-        Arc::new(move || {
+        Some(Arc::new(move || {
             if let Err(error) = log.sync_data() {
                 // The kernel may have dropped the pages, so nothing more can be promised from this process.
                 tracing::error!(%error, "cannot sync the store");
                 std::process::exit(1);
             }
-        })
+        }))
     }
 
     fn scrub(&mut self) -> bool {

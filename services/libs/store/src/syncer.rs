@@ -1,13 +1,10 @@
 //! Syncs commits and then answers for them, in order. Under load it has a thread of its own, so that the next
 //! commit, and the spawns that follow it, need not wait for the disk.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-        mpsc,
-    },
-    time::{Duration, Instant},
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+    mpsc,
 };
 
 pub(crate) type Flush = Arc<dyn Fn() + Send + Sync>;
@@ -20,21 +17,18 @@ pub(crate) struct Committed {
 
 pub(crate) struct Syncer {
     flush: Flush,
-    queue: mpsc::Sender<Vec<Committed>>,
-    /// Not yet being synced, and until when they may stay so.
-    held: Vec<Committed>,
-    due: Option<Instant>,
+    queue: mpsc::Sender<Committed>,
     unanswered: Arc<AtomicUsize>,
 }
 
 impl Syncer {
     pub fn start(flush: Flush) -> Syncer {
-        let (queue, waiting) = mpsc::channel::<Vec<Committed>>();
-        let syncer = Syncer { flush: flush.clone(), queue, held: Vec::new(), due: None, unanswered: Arc::default() };
+        let (queue, waiting) = mpsc::channel::<Committed>();
+        let syncer = Syncer { flush: flush.clone(), queue, unanswered: Arc::default() };
         let unanswered = syncer.unanswered.clone();
         std::thread::spawn(move || {
             while let Ok(first) = waiting.recv() {
-                let commits: Vec<_> = std::iter::once(first).chain(waiting.try_iter()).flatten().collect();
+                let commits: Vec<_> = std::iter::once(first).chain(waiting.try_iter()).collect();
                 let count = commits.len();
                 settle(&flush, commits);
                 unanswered.fetch_sub(count, Ordering::Release);
@@ -43,25 +37,13 @@ impl Syncer {
         syncer
     }
 
-    /// It waits for `finish`, which is owed within `patience`.
-    pub fn add(&mut self, commit: Committed, patience: Duration) {
-        self.held.push(commit);
-        self.due.get_or_insert_with(|| Instant::now() + patience);
-    }
-
-    pub fn due(&self) -> Option<Instant> {
-        self.due
-    }
-
     /// `busy`: transactions are arriving faster than they are committed. Otherwise changing threads only costs time.
-    pub fn finish(&mut self, busy: bool) {
-        let commits = std::mem::take(&mut self.held);
-        self.due = None;
-        if (busy && commits.iter().any(|commit| commit.wrote)) || self.unanswered.load(Ordering::Acquire) > 0 {
-            self.unanswered.fetch_add(commits.len(), Ordering::Relaxed);
-            let _ = self.queue.send(commits);
+    pub fn finish(&self, commit: Committed, busy: bool) {
+        if (busy && commit.wrote) || self.unanswered.load(Ordering::Acquire) > 0 {
+            self.unanswered.fetch_add(1, Ordering::Relaxed);
+            let _ = self.queue.send(commit);
         } else {
-            settle(&self.flush, commits);
+            settle(&self.flush, vec![commit]);
         }
     }
 }

@@ -2,10 +2,7 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        Arc,
-        mpsc::{Receiver, RecvTimeoutError},
-    },
+    sync::mpsc::{Receiver, RecvTimeoutError},
     time::{Duration, Instant},
 };
 
@@ -18,13 +15,8 @@ use crate::{
     syncer::{Committed, Flush, Syncer},
 };
 
-/// Keeps one commit short, so that its first transaction is not held up by its last.
-const GROUP: usize = 128;
 /// How long deleted secrets may stay in the files, so that a burst of them costs one scrub.
 const SCRUB_DELAY: Duration = Duration::from_millis(500);
-
-/// How long a sync that nobody is in a hurry for waits to be shared with a later one.
-const LINGER: Duration = Duration::from_millis(3);
 
 type Hook = Box<dyn FnOnce() + Send>;
 type Finish = Box<dyn FnOnce(Result<()>) + Send>;
@@ -32,6 +24,8 @@ type Finish = Box<dyn FnOnce(Result<()>) + Send>;
 pub(crate) type Job = Box<dyn FnOnce(Result<&mut Tx>) -> (bool, Finish) + Send>;
 
 pub(crate) trait Database {
+    /// The most transactions that may share a commit.
+    fn group(&self) -> usize;
     fn begin(&mut self) -> Result<()> {
         Ok(())
     }
@@ -50,8 +44,8 @@ pub(crate) trait Database {
         None
     }
     /// What makes the commits so far durable, if committing does not. Another thread may call it.
-    fn sync(&self) -> Flush {
-        Arc::new(|| {})
+    fn sync(&self) -> Option<Flush> {
+        None
     }
     /// Removes the traces of overwritten values from the files. False if that must be tried again.
     fn scrub(&mut self) -> bool {
@@ -63,7 +57,6 @@ pub struct Tx<'a> {
     pub(crate) database: &'a mut dyn Database,
     wrote: bool,
     scrub: bool,
-    unhurried: usize,
     after_commit: Vec<Hook>,
     after_sync: Vec<Hook>,
 }
@@ -118,11 +111,6 @@ impl Tx<'_> {
         self.after_sync.push(Box::new(hook));
     }
 
-    /// Says that its caller will wait for a later commit anyway, and that one may come at once. Then one sync does for both.
-    pub fn linger(&mut self) {
-        self.unhurried += 1;
-    }
-
     /// Asks that what this transaction overwrote leave the files soon, not just the tables.
     pub fn scrub(&mut self) {
         self.scrub = true;
@@ -130,28 +118,29 @@ impl Tx<'_> {
 }
 
 pub(crate) fn run(name: &str, mut database: Box<dyn Database>, queue: &Mutex<Receiver<Job>>) {
-    // Transactions that held their locks for a whole group would deadlock with another thread's group.
-    let group = if database.replicas().is_some() { 1 } else { GROUP };
-    let (mut scrub_at, mut syncer) = (None::<Instant>, Syncer::start(database.sync()));
+    let (mut scrub_at, syncer) = (None::<Instant>, database.sync().map(Syncer::start));
     loop {
         let queue = queue.lock();
-        let next = match scrub_at.into_iter().chain(syncer.due()).min() {
+        let next = match scrub_at {
             Some(at) => queue.recv_timeout(at.saturating_duration_since(Instant::now())),
             None => queue.recv().map_err(Into::into),
         };
         match next {
             Ok(job) => {
-                let jobs = std::iter::once(job).chain(queue.try_iter()).take(group).collect();
+                let jobs: Vec<_> = std::iter::once(job).chain(queue.try_iter()).take(database.group()).collect();
                 drop(queue);
-                if commit_group(name, database.as_mut(), &mut syncer, jobs) && database.replicas().is_none() {
+                let busy = jobs.len() > 1;
+                let (commit, scrub) = commit_group(name, database.as_mut(), jobs);
+                match &syncer {
+                    Some(syncer) => syncer.finish(commit, busy),
+                    None => (commit.answer)(),
+                }
+                if scrub {
                     scrub_at.get_or_insert_with(|| Instant::now() + SCRUB_DELAY);
                 }
             }
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return syncer.finish(false),
-        }
-        if syncer.due().is_some_and(|at| at <= Instant::now()) {
-            syncer.finish(false);
+            Err(RecvTimeoutError::Disconnected) => return,
         }
         if scrub_at.take_if(|at| *at <= Instant::now()).is_some() && !database.scrub() {
             scrub_at = Some(Instant::now() + SCRUB_DELAY);
@@ -159,11 +148,10 @@ pub(crate) fn run(name: &str, mut database: Box<dyn Database>, queue: &Mutex<Rec
     }
 }
 
-/// Says whether a scrub was asked for.
-fn commit_group(name: &str, database: &mut dyn Database, syncer: &mut Syncer, jobs: Vec<Job>) -> bool {
+/// Also says whether a scrub was asked for.
+fn commit_group(name: &str, database: &mut dyn Database, jobs: Vec<Job>) -> (Committed, bool) {
     let mut health = database.begin();
-    let mut tx =
-        Tx { database, wrote: false, scrub: false, unhurried: 0, after_commit: Vec::new(), after_sync: Vec::new() };
+    let mut tx = Tx { database, wrote: false, scrub: false, after_commit: Vec::new(), after_sync: Vec::new() };
     let shared = jobs.len() > 1;
     let mut finishes = Vec::with_capacity(jobs.len());
     for job in jobs {
@@ -199,15 +187,10 @@ fn commit_group(name: &str, database: &mut dyn Database, syncer: &mut Syncer, jo
         let _ = tx.database.end(false);
         tx.after_sync.clear();
     }
-    let (wrote, may_linger) =
-        (tx.wrote && committed.is_ok(), tx.unhurried == finishes.len() && tx.database.replicas().is_none());
+    let wrote = tx.wrote && committed.is_ok();
     let answer = move || {
         tx.after_sync.into_iter().for_each(|hook| hook());
         finishes.into_iter().for_each(|finish| finish(committed.clone()));
     };
-    syncer.add(Committed { wrote, answer: Box::new(answer) }, LINGER);
-    if !may_linger {
-        syncer.finish(shared);
-    }
-    tx.scrub
+    (Committed { wrote, answer: Box::new(answer) }, tx.scrub)
 }

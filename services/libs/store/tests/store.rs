@@ -135,14 +135,3 @@ async fn a_lock_keeps_concurrent_writers_apart_and_hints_reach_only_other_replic
         }
     }
 }
-
-#[tokio::test]
-async fn a_commit_that_lingers_is_answered_alone_or_before_the_next() {
-    let place = Place::new();
-    let store = place.open(&[FIRST]).await.unwrap();
-    let linger = |id| store.transact(move |tx| add(tx, id).map(|_| tx.linger()));
-    linger("a").await.unwrap();
-    let second = linger("b");
-    assert_eq!(ids(&store).await, ["a", "b"]);
-    assert_eq!(futures::FutureExt::now_or_never(second), Some(Ok(())));
-}
