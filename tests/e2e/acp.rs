@@ -51,7 +51,7 @@ async fn a_permission_request_is_a_question_that_outlasts_a_crash() {
 #[tokio::test]
 async fn an_interrupt_or_a_stop_cancels_the_prompt_and_its_permission_request() {
     let server = Server::with("[tasks]\nkill_grace = '10m'").await;
-    define(&server, "other", "--outlast-sigterm");
+    define(&server, "other", "");
     let turn = server.spawn(agent("other", "work")).await;
     server.printed(&server.first_active("process").await.task_id, "working").await;
     rpc!(server, agents.interrupt_agent, InterruptAgentRequest { agent_id: agent_id(&turn) }).await.unwrap();
@@ -64,6 +64,11 @@ async fn an_interrupt_or_a_stop_cancels_the_prompt_and_its_permission_request() 
     assert_eq!((server.stop(&task_id).await.status(), server.strays().len()), (TaskStatus::Killed, 0));
     assert_has!(server.view(&task_id).await.text, "permission cancelled");
     assert_eq!(server.converse(&agent_id(&turn), "more").await.1.text, "more;");
+
+    let turn = server.spawn(agent("other", "ask")).await;
+    server.first_active("question").await;
+    rpc!(server, agents.release_agent, ReleaseAgentRequest { agent_id: agent_id(&turn) }).await.unwrap();
+    assert_has!(server.view(&turn.task_id).await.text, "permission cancelled");
 }
 
 #[tokio::test]

@@ -3,13 +3,10 @@ and `work` makes it go on until it is cancelled."""
 
 import json
 import pathlib
-import signal
 import sys
 
 loadable = "--forgetful" not in sys.argv
 history = pathlib.Path("history")
-if "--outlast-sigterm" in sys.argv:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def send(**message):

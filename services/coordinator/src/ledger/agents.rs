@@ -47,6 +47,9 @@ pub struct AgentRow {
     /// Its timer came due while its session was closed.
     #[prost(bool, tag = "10")]
     paused: bool,
+    /// It speaks ACP, so its worker must be able to cancel it before it is signalled.
+    #[prost(bool, tag = "11")]
+    pub is_program: bool,
 }
 
 impl AgentRow {
@@ -183,7 +186,9 @@ impl Ledger<'_, '_> {
         let mut family = vec![row.id().to_owned()];
         // An interrupted agent's work has no turn over it, so the tree of tasks alone would miss it.
         while let Some(agent_id) = family.pop() {
-            doomed.extend(self.owned_by(&row.session(), &agent_id)?);
+            if !self.find_agent(&agent_id)?.is_some_and(|agent| agent.is_program && agent.has_turn) {
+                doomed.extend(self.owned_by(&row.session(), &agent_id)?);
+            }
             family.extend(
                 self.child_agents(&row.session(), &agent_id)?.into_iter().flatten().map(|child| child.agent.agent_id),
             );

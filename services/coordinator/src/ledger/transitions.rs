@@ -57,7 +57,7 @@ impl Ledger<'_, '_> {
         if before.is_active() && !row.life.is_active() && !row.task.parent_task_id.is_empty() {
             self.child_gone(&row.task.parent_task_id)?;
         }
-        if children.is_empty() {
+        if children.is_empty() || self.spares_children(&row)? {
             return Ok(row);
         }
         self.stop_children(&row, children)?;

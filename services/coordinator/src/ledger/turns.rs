@@ -193,6 +193,11 @@ impl Ledger<'_, '_> {
         self.apply_and_save(turn, crate::lifecycle::Event::Tick { grace: 0 }).map(drop)
     }
 
+    /// Whether a stopping turn's children are left alone until its worker settles or the grace is over.
+    pub(super) fn spares_children(&mut self, turn: &TaskRow) -> Result<bool> {
+        Ok(turn.is_claimed() && self.find_agent(turn.actor())?.is_some_and(|agent| agent.is_program))
+    }
+
     /// Called for every task that ends.
     pub(super) fn turn_ended(&mut self, turn: &mut TaskRow) -> Result<()> {
         let (Some(_), Some(ending)) = (turn.task.agent(), turn.life.ending()) else { return Ok(()) };

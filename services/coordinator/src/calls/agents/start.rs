@@ -141,6 +141,7 @@ async fn launch(
     };
     let mut row = AgentRow::new(&caller.session, agent, rights);
     (row.worktree, row.auto_release) = (prepared.worktree.clone().map(|(_, worktree)| worktree), plan.auto_release_ms);
+    row.is_program = plan.is_program;
     let task_id = id::draw(kinds::AGENT);
     let draft = row.draft_turn(task_id.clone(), timing, plan.notices);
     let admit = move |ledger: &mut Ledger, caller: &Caller| {
