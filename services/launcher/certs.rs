@@ -1,6 +1,7 @@
 //! `sidework certs`: an authority, and a folder of credentials for each service.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::Write,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
@@ -8,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose as Usage, IsCa, Issuer, KeyPair,
@@ -25,10 +26,10 @@ pub struct Certs {
     /// A tenant that has runners; may be repeated
     #[arg(long = "tenant", value_name = "NAME", default_value = sidework_settings::LOCAL_TENANT)]
     tenants: Vec<String>,
-    /// A name or an address by which hosts call, beside localhost; may be repeated
+    /// A name or an address by which hosts call, beside localhost and those given before; may be repeated
     #[arg(long = "host", value_name = "NAME")]
     hosts: Vec<String>,
-    /// Replace the certificates, but not the authority
+    /// Replace all the certificates, but not the authority
     #[arg(long)]
     renew: bool,
 }
@@ -74,23 +75,27 @@ impl Certs {
         let hosts = ["localhost", "127.0.0.1", "::1"].map(String::from).into_iter().chain(self.hosts.clone()).collect();
         let mut wanted = vec![("public".into(), hosts, vec![Usage::ServerAuth])];
         wanted.extend([Peer::Coordinator, Peer::Subagent].map(|peer| internal(peer.service().into(), peer)));
-        for tenant in &self.tenants {
-            ensure!(
-                sidework_proto::id::is_prefix(tenant),
-                "a tenant's name is up to 32 of a-z, 0-9 and inner hyphens, and {tenant:?} is not"
-            );
-            wanted.push(internal(format!("runner-{tenant}"), Peer::Runner(tenant)));
+        if let Some(tenant) = self.tenants.iter().find(|tenant| !sidework_proto::id::is_prefix(tenant)) {
+            bail!("a tenant's name is up to 32 of a-z, 0-9 and inner hyphens, and {tenant:?} is not");
+        }
+        // A tenant that is not named again must not be left to expire.
+        let present = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let present = present.filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix("runner-")?.to_owned()));
+        let present = present.filter(|tenant| self.renew && sidework_proto::id::is_prefix(tenant));
+        for tenant in present.chain(self.tenants.clone()).collect::<BTreeSet<_>>() {
+            wanted.push(internal(format!("runner-{tenant}"), Peer::Runner(&tenant)));
         }
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let authority = authority(&self.folder)?;
         for (name, names, usages) in wanted {
-            let (folder, listed) = (self.folder.join(&name), names.join("\n") + "\n");
-            // A new --host must not be passed over in silence.
-            let covered = fs::read_to_string(folder.join("names"))
-                .is_ok_and(|old| names.iter().all(|name| old.lines().any(|line| line == name)));
-            if covered && !self.renew {
+            let folder = self.folder.join(&name);
+            let listed = fs::read_to_string(folder.join("names")).unwrap_or_default();
+            let listed: BTreeSet<_> = listed.split_whitespace().map(String::from).collect();
+            if names.iter().all(|name| listed.contains(name)) && !self.renew {
                 continue;
             }
+            let names = Vec::from_iter(&listed | &names.into_iter().collect());
+            let listed = names.join("\n") + "\n";
             let (mut parameters, key) = (parameters(names, &format!("sidework {name}"), 2)?, KeyPair::generate()?);
             (parameters.extended_key_usages, parameters.use_authority_key_identifier_extension) = (usages, true);
             fs::create_dir_all(&folder)?;

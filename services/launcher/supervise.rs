@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use nix::{
     sys::{prctl, signal::Signal},
-    unistd::{Pid, getpid, getppid},
+    unistd::{Pid, getpid, getppid, setsid},
 };
 use sidework_serving::StateDir;
 use sidework_settings::{Settings, Source};
@@ -26,6 +26,9 @@ use crate::serve::Service;
 /// A service that dies at once is restarted no more often than this.
 const RESTART_PAUSE: Duration = Duration::from_millis(200);
 
+/// A second signal this soon is the first again: `timeout` sends it to both the process and its group.
+const ECHO: Duration = Duration::from_millis(100);
+
 /// The variable in which a service gets the settings that the launcher started with.
 pub const SNAPSHOT: &str = "SIDEWORK_SNAPSHOT";
 
@@ -36,8 +39,8 @@ struct Launcher {
     /// Held here, so that callers queue instead of being refused while the coordinator restarts.
     tcp: Option<TcpListener>,
     ready: watch::Sender<usize>,
-    /// How many times it has been asked to shut down.
-    signals: watch::Sender<usize>,
+    /// It has been asked to shut down.
+    leaving: watch::Sender<bool>,
 }
 
 pub async fn run(state: StateDir, source: Source, settings: Settings) -> Result<()> {
@@ -49,16 +52,19 @@ pub async fn run(state: StateDir, source: Source, settings: Settings) -> Result<
     let address =
         tcp.as_ref().map(TcpListener::local_addr).transpose()?.map_or("none".into(), |address| address.to_string());
     let launcher =
-        Launcher { state, source, settings, tcp, ready: watch::Sender::new(0), signals: watch::Sender::new(0) };
+        Launcher { state, source, settings, tcp, ready: watch::Sender::new(0), leaving: watch::Sender::new(false) };
     let announce = async {
         let _ = launcher.ready.subscribe().wait_for(|count| *count == 3).await;
         tracing::info!(state = %launcher.state.path().display(), listen = %address, "sidework is serving");
         std::future::pending().await
     };
     let relay_signals = async {
-        for _ in 0..2 {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-            launcher.signals.send_modify(|count| *count += 1);
+        let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+        signalled().await;
+        launcher.leaving.send_replace(true);
+        let first = Instant::now();
+        while first.elapsed() < ECHO {
+            signalled().await;
         }
         // The stops are stored, and the next server will see them through.
         tracing::warn!("leaving without waiting for the tasks to stop");
@@ -99,11 +105,11 @@ impl Launcher {
             && stdout.read_u8().await.is_ok()
         {
             self.ready.send_modify(|count| *count += usize::from(!std::mem::replace(ever_ready, true)));
-            let mut signals = self.signals.subscribe();
+            let mut leaving = self.leaving.subscribe();
             tokio::select! {
                 status = child.wait() => return status,
                 // The child has not been reaped, so the pid is still its own.
-                _ = signals.wait_for(|count| *count > 0), if service == Service::Coordinator => nix::sys::signal::kill(Pid::from_raw(pid as i32), Signal::SIGUSR1)?,
+                _ = leaving.wait_for(|leaving| *leaving), if service == Service::Coordinator => nix::sys::signal::kill(Pid::from_raw(pid as i32), Signal::SIGUSR1)?,
             }
         }
         child.wait().await
@@ -124,14 +130,16 @@ impl Launcher {
         let listener =
             self.tcp.as_ref().filter(|_| service == Service::Coordinator).map(TcpListener::try_clone).transpose()?;
         command.stdin(listener.map_or(Stdio::null(), |listener| OwnedFd::from(listener).into())).stdout(Stdio::piped());
-        // Ctrl-C must reach only the launcher, which stops the tasks first.
-        command.process_group(0).kill_on_drop(true);
+        command.kill_on_drop(true);
         let launcher = getpid();
-        let die_with_launcher = move || {
+        let set_apart = move || {
+            // Ctrl-C must reach only the launcher, which stops the tasks first. The scheduler also shares the CPU
+            // among sessions, and each command has one.
+            setsid()?;
             prctl::set_pdeathsig(Signal::SIGKILL)?;
             if getppid() == launcher { Ok(()) } else { Err(std::io::ErrorKind::BrokenPipe.into()) }
         };
         // SAFETY: these are bare system calls, which are allowed between fork and exec.
-        unsafe { command.pre_exec(die_with_launcher) }.spawn()
+        unsafe { command.pre_exec(set_apart) }.spawn()
     }
 }

@@ -29,7 +29,19 @@ async fn the_public_address_can_use_tls() {
         Client::connect_remote(&server.address, &token, Some(&server.work("strangers/ca.crt"))).await.err().unwrap();
     assert_has!(distrust, "invalid peer certificate");
     let plain = Client::connect_remote(&server.address, &token, None).await.unwrap();
-    assert!(plain.tasks().start_task(shell("touch ran")).await.is_err() && !server.work("ran").exists());
+    assert_has!(plain.with_patience(Default::default()).start(shell("touch ran")).await.unwrap_err(), "SIDEWORK_CA");
+    assert!(!server.work("ran").exists());
+}
+
+#[tokio::test]
+async fn renewing_certificates_forgets_no_host_and_no_tenant() {
+    let server = Server::prepare("");
+    server.cli(&["certs", "certs", "--host", "first.example", "--tenant", "acme"]).await;
+    server.cli(&["certs", "certs", "--host", "second.example"]).await;
+    let old = server.read("certs/runner-acme/tls.crt");
+    assert_eq!(server.cli(&["certs", "certs", "--renew"]).await.0, 0);
+    assert_has!(server.read("certs/public/names"), "first.example", "second.example", "localhost");
+    assert_ne!(server.read("certs/runner-acme/tls.crt"), old);
 }
 
 #[tokio::test]

@@ -64,6 +64,9 @@ async fn every_spelling_of_a_tool_list_gives_the_filter_that_it_means() {
         ("tools: All tools except Bash, Write, Edit", "".into()),
         ("tools: Read, Grep\nNever use Bash or Write here", "Read,Grep".into()),
         ("tools:\n\t- Read\n\t# - Bash", "Read".into()),
+        ("tool: Read", "Read".into()),
+        ("tool: Bash\ntools: Read", "Read".into()),
+        ("disallowedTool: Write", without(&["Write"])),
         ("disallowed tools: Edit; Write", without(&["Edit", "Write"])),
         ("color: a: b\n  disallowed-tools: Write", without(&["Write"])),
     ];
@@ -90,6 +93,7 @@ async fn loose_files_load_in_any_usual_encoding_and_a_bad_one_fails_alone() {
         r#"{"name": "json", "description": "d", "prompt": "Persona é.", "tools": ["Read"]}"#,
     );
     server.write(".claude/agents/5.md", file("wide", "The second of that name."));
+    server.write(".claude/agents/6.md", "---\ndescription: Named by its file.\n---\n");
     server.write(".claude/agents/README.md", "# About these agents\n");
     server.write("../home/.claude/agents/bad.md", file("bad", "Shadowed."));
     server.define("bad", "autoReleaseMs: -1");
@@ -104,7 +108,10 @@ async fn loose_files_load_in_any_usual_encoding_and_a_bad_one_fails_alone() {
         .iter()
         .map(|problem| (problem.path.rsplit('/').next().unwrap(), problem.field.as_str(), problem.warning))
         .collect();
-    assert_eq!(problems, [("5.md", "name", true), ("bad.md", "autoReleaseMs", false), ("fork.md", "name", true)]);
+    assert_eq!(
+        problems,
+        [("5.md", "name", true), ("6.md", "name", true), ("bad.md", "autoReleaseMs", false), ("fork.md", "name", true)]
+    );
 }
 
 #[tokio::test]

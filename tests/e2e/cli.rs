@@ -18,6 +18,29 @@ pub async fn type_in(server: &Server, task_id: &str, keys: &'static str) {
 }
 
 #[tokio::test]
+async fn the_call_that_starts_a_server_sees_what_happened_while_there_was_none() {
+    let server = Server::prepare("");
+    let ending = server.cli(&["start", "echo $$ > pid; exec sleep 600"]).await.1;
+    let lasting = server.cli(&["start", "sleep 600"]).await.1;
+    let pid = server.pid_in("pid").await;
+    server.cli(&["shutdown", "--keep-tasks"]).await;
+    signal(pid, Signal::SIGKILL);
+    let keepers = async || server.processes().iter().filter(|process| process.name == "sidework-keeper").count();
+    eventually(keepers, |keepers| *keepers == 1).await;
+    let listed = server.cli(&["tasks"]).await.1;
+    assert!(listed.contains(lasting.trim()) && !listed.contains(ending.trim()) && !listed.contains("away"), "{listed}");
+    server.cli(&["shutdown"]).await;
+}
+
+#[tokio::test]
+async fn a_wait_for_a_port_or_a_pattern_fails_if_nothing_is_running() {
+    let server = Server::start().await;
+    for (arguments, code) in [(&["wait"][..], 0), (&["wait", "--pattern", "up"], 1), (&["wait", "--port", "9"], 1)] {
+        assert_eq!(server.cli(arguments).await, (code, "Nothing is running.\n".into(), "".into()));
+    }
+}
+
+#[tokio::test]
 async fn a_server_is_started_on_demand_and_each_caller_brings_its_own_folder_and_environment() {
     let mut server = Server::prepare("");
     server.env.push(("WHO".into(), "first".into()));
@@ -123,7 +146,8 @@ async fn a_models_text_cannot_draw_on_a_terminal_but_goes_down_a_pipe_as_it_is()
     let (server, _provider) = scripted(move |_| Say::text(answer)).await;
     assert_eq!(server.cli(&["agents", "start", "go"]).await.1, format!("{answer}\n"));
     let agent_id = agent_id(&server.run(agent("", "go")).await.0);
-    for arguments in ["agents start go".to_owned(), format!("agents attach {agent_id}")] {
+    for arguments in ["agents start go", "agents attach ID", "output ID", "output -f ID"] {
+        let arguments = arguments.replace("ID", &agent_id);
         let drawn = String::from_utf8(server.raw(&on_terminal(&server, &arguments).await).await).unwrap();
         assert_has!(drawn, r"safe\u{1b}]0;title\u{7}\rforged");
         assert!(!drawn.contains('\x07'), "{drawn:?}");

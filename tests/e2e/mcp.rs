@@ -96,6 +96,8 @@ async fn endings_ride_on_the_next_result_and_the_session_closes_with_the_bridge(
     assert_eq!(host.call("tools/call", json!({ "name": "Bash", "arguments": {} })).await["isError"], true);
     host.hang_up().await;
     assert_eq!(server.get(&left).await.stopped_by, "session_close");
+    let sessions = rpc!(server, sessions.list_sessions, ListSessionsRequest {}).await.unwrap().sessions;
+    assert!(sessions.iter().all(|session| session.idle_timeout.is_none()), "{sessions:?}");
 
     let mut host = Host::connect(&server, &["--session", "named"], json!({})).await;
     assert_has!(host.tool("TaskList", json!({})).await, "has been restored", left);

@@ -9,12 +9,15 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus,
 
 use crate::prelude::*;
 
-macro_rules! list_services {
-    ($version:ident, $channel:expr) => {{
+macro_rules! reflect {
+    ($version:ident, $channel:expr) => {
+        reflect!($version, $channel, ListServices(""))
+    };
+    ($version:ident, $channel:expr, $question:ident($about:expr)) => {{
         use tonic_reflection::pb::$version::{server_reflection_request::MessageRequest, *};
         let request = ServerReflectionRequest {
             host: String::new(),
-            message_request: Some(MessageRequest::ListServices(String::new())),
+            message_request: Some(MessageRequest::$question($about.into())),
         };
         let mut client = server_reflection_client::ServerReflectionClient::new($channel.clone());
         match client.server_reflection_info(futures::stream::iter([request])).await {
@@ -44,8 +47,9 @@ async fn three_private_services_have_health_and_reflection_even_on_a_long_path()
     ] {
         let channel = unix_channel(server.state.join(format!("{name}.sock")));
         assert_eq!((mode(&format!("{name}.sock")), health(&channel).await), (0o600, ServingStatus::Serving));
-        assert_has!(list_services!(v1, channel), service);
-        assert_has!(list_services!(v1alpha, channel), service);
+        assert_has!(reflect!(v1, channel), service);
+        assert_has!(reflect!(v1alpha, channel), service);
+        assert_has!(reflect!(v1, channel, FileContainingSymbol("google.rpc.ErrorInfo")), "FileDescriptorResponse");
     }
 }
 
@@ -54,7 +58,7 @@ async fn tcp_needs_the_token_for_all_but_health() {
     let server = Server::start().await;
     let bare = Endpoint::from_shared(format!("http://{}", server.address)).unwrap().connect().await.unwrap();
     assert_eq!(health(&bare).await, ServingStatus::Serving);
-    assert_has!(list_services!(v1, bare), "UNAUTHENTICATED");
+    assert_has!(reflect!(v1, bare), "UNAUTHENTICATED");
     let wrong =
         Client::connect(&Target::Remote { address: server.address.clone(), token: "guess".into() }).await.unwrap();
     for client in [Client::new(bare), wrong] {
@@ -98,6 +102,18 @@ async fn the_services_can_be_run_one_by_one() {
     let _services = ["coordinator", "runner", "subagent"].map(start);
     server.healthy().await;
     assert_eq!(server.cli(&["run", "echo apart"]).await.1, "apart\n");
+}
+
+#[tokio::test]
+async fn one_signal_that_arrives_twice_still_waits_for_the_tasks_to_stop() {
+    let mut server = Server::with("[tasks]\nkill_grace = '300ms'").await;
+    server.spawn(shell("trap '' TERM; echo $$ > pid; exec sleep 600")).await;
+    let pid = server.pid_in("pid").await;
+    // Held back, so that no load can put time between the two.
+    for each in [Signal::SIGSTOP, Signal::SIGTERM, Signal::SIGINT, Signal::SIGCONT] {
+        signal(server.launcher_pid(), each);
+    }
+    assert!(server.exited().await.success() && !is_alive(pid));
 }
 
 #[test]

@@ -56,7 +56,7 @@ pub async fn follow(context: &Context, task_id: &str, offset: i64) -> Result<Tas
         if context.json {
             print::json("FollowOutputResponse", &chunk)?;
         } else {
-            write_chunk(&chunk.data, chunk.skipped_bytes, chunk.stream()).await?;
+            write_chunk(task_id, &chunk.data, chunk.skipped_bytes, chunk.stream()).await?;
         }
         if let Some(task) = chunk.task {
             return Ok(task);

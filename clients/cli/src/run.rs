@@ -155,10 +155,7 @@ async fn attend(context: &Context, request: StartTaskRequest, interruptions: &In
             }
             if !context.json {
                 skipped += event.skipped_bytes;
-                // Only a command is entitled to draw on the terminal.
-                let cleaned = (task.process().is_none() && std::io::IsTerminal::is_terminal(&std::io::stdout()))
-                    .then(|| print::text(&String::from_utf8_lossy(&event.data)).into_bytes());
-                write_chunk(cleaned.as_deref().unwrap_or(&event.data), event.skipped_bytes, event.stream()).await?;
+                write_chunk(&task.task_id, &event.data, event.skipped_bytes, event.stream()).await?;
             }
         }
         bail!("the server ended the stream early")
@@ -205,11 +202,13 @@ async fn attend(context: &Context, request: StartTaskRequest, interruptions: &In
 }
 
 /// A reader that stalls must not keep Ctrl-C from being heard.
-pub async fn write_chunk(data: &[u8], skipped_bytes: i64, stream: OutputStream) -> Result<()> {
+pub async fn write_chunk(task_id: &str, data: &[u8], skipped_bytes: i64, stream: OutputStream) -> Result<()> {
     if skipped_bytes > 0 {
         print::note(format_args!("\n[sidework: {skipped_bytes} bytes here are no longer stored]"));
     }
-    let data = data.to_vec();
+    // Only a command is entitled to draw on the terminal.
+    let may_draw = task_id.rsplit_once('-').is_some_and(|(kind, _)| kind == "bash") || !std::io::stdout().is_terminal();
+    let data = if may_draw { data.to_vec() } else { print::text(&String::from_utf8_lossy(data)).into_bytes() };
     Ok(tokio::task::spawn_blocking(move || print::raw(&data, stream)).await??)
 }
 

@@ -18,7 +18,7 @@ pub struct List {
     /// Look in every session
     #[arg(long, short = 'A')]
     all_sessions: bool,
-    /// Only this kind; agents' turns show only with `--kind agent`
+    /// Only this kind: process, question, workflow, an external one, or agent, whose turns are otherwise left out
     #[arg(long)]
     kind: Option<String>,
     #[arg(long, short = 'n', default_value_t = 50)]
@@ -160,7 +160,7 @@ impl Output {
                 ..Default::default()
             }))
             .await?;
-            write_chunk(&read.data, read.skipped_bytes, read.stream()).await?;
+            write_chunk(&task_id, &read.data, read.skipped_bytes, read.stream()).await?;
             if !read.notice.is_empty() {
                 print::note(format_args!("[sidework: {}]", read.notice));
             }
@@ -220,6 +220,7 @@ impl Wait {
             WaitOutcome::Ended => {
                 ended.into_iter().map(print::exit_code).find(|code| *code != 0).unwrap_or(probing.into())
             }
+            WaitOutcome::NoTasks => probing.into(),
             _ => 0,
         })
     }

@@ -57,6 +57,10 @@ pub async fn serve(client: Client, mut opening: OpenSessionRequest, max_wait: Du
         _ = terminate.recv() => Ok(()),
     };
     let client = client.with_patience(Duration::from_secs(2));
+    // Whoever reopens the session did not ask for the timeout.
+    let timeless =
+        OpenSessionRequest { session_id: id.clone(), idle_timeout: Some(Default::default()), ..Default::default() };
+    let _ = call!(client.sessions.open_session(timeless)).await;
     call!(client.sessions.close_session(CloseSessionRequest { session_id: id, grace: None })).await?;
     served
 }

@@ -16,6 +16,7 @@ use sidework_proto::{
     transport::{connect_unix, tuned, unix_channel_from},
 };
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use crate::Client;
 
@@ -78,7 +79,8 @@ impl Client {
         let url = if address.contains("://") { address.into() } else { format!("{scheme}://{address}") };
         let mut endpoint = Endpoint::from_shared(url)
             .map_err(|_| Reason::InvalidArgument.error(format_args!("{address:?} is not a host:port address")))?;
-        if endpoint.uri().scheme_str() == Some("https") {
+        let plaintext = endpoint.uri().scheme_str() != Some("https");
+        if !plaintext {
             let unusable =
                 |cause| Reason::InvalidArgument.error(format_args!("cannot load the certificate authority: {cause}"));
             let tls = ClientTlsConfig::new().timeout(CONNECTING);
@@ -94,7 +96,7 @@ impl Client {
         let channel = endpoint.connect().await.map_err(|error| {
             Reason::Unavailable.error(format_args!("no server answers at {address}: {}", root_cause(&error)))
         })?;
-        Client::new(channel).with_header("authorization", &format!("Bearer {}", token.trim()))
+        Client { plaintext, ..Client::new(channel) }.with_header("authorization", &format!("Bearer {}", token.trim()))
     }
 
     /// As `connect`, but where no local server runs it starts `program serve` in the background, socket only.
@@ -113,7 +115,9 @@ impl Client {
         while began.elapsed() < STARTUP
             && !(said.len() == earlier && said.ends_with('\n') && said.lines().any(is_fatal))
         {
-            if let Ok(client) = Client::connect(target).await {
+            if let Ok(client) = Client::connect(target).await
+                && client.is_whole().await
+            {
                 return Ok(client);
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
@@ -121,6 +125,12 @@ impl Client {
             let _ = log.read_to_string(&mut said);
         }
         fail!(Unavailable, "the server did not start: {}", said.trim())
+    }
+
+    /// Until all its services have met, a new server shows the tasks as its predecessor left them.
+    async fn is_whole(&self) -> bool {
+        let health = HealthClient::new(self.channel.clone()).check(HealthCheckRequest::default()).await;
+        health.is_ok_and(|health| health.get_ref().status() == ServingStatus::Serving)
     }
 }
 

@@ -40,6 +40,8 @@ pub struct Client {
     channel: Channel,
     header: Header,
     patience: Duration,
+    /// It is on TCP without TLS.
+    plaintext: bool,
 }
 
 macro_rules! stubs {
@@ -76,7 +78,7 @@ macro_rules! call {
 
 impl Client {
     pub fn new(channel: Channel) -> Client {
-        Client { channel, header: Header(None), patience: Duration::from_secs(30) }
+        Client { channel, header: Header(None), patience: Duration::from_secs(30), plaintext: false }
     }
 
     pub fn with_header(&self, name: &'static str, value: &str) -> Result<Client> {
@@ -105,13 +107,14 @@ impl Client {
     }
 
     pub fn outage(&self) -> Outage {
-        Outage { patience: self.patience, began: None, last_failure: Instant::now() }
+        Outage { patience: self.patience, plaintext: self.plaintext, began: None, last_failure: Instant::now() }
     }
 }
 
 /// Paces the tries of one call while the server is away.
 pub struct Outage {
     patience: Duration,
+    plaintext: bool,
     began: Option<Instant>,
     last_failure: Instant,
 }
@@ -119,13 +122,19 @@ pub struct Outage {
 impl Outage {
     /// Pauses if trying again makes sense, and else gives the error back.
     pub async fn endure(&mut self, error: impl Into<Error>) -> Result<()> {
-        let error: Error = error.into();
+        let mut error: Error = error.into();
         // A try that lasted longer than the server waits for its own parts had got through, so this is a new outage.
         if std::mem::replace(&mut self.last_failure, Instant::now()).elapsed() > Duration::from_secs(15) {
             self.began = None;
         }
         let lasted = self.began.get_or_insert_with(Instant::now).elapsed();
-        if !(error.is_transient() || error.reason == Reason::WatchLagged) || lasted >= self.patience {
+        if !(error.is_transient() || error.reason == Reason::WatchLagged) {
+            return Err(error);
+        } else if lasted >= self.patience {
+            // A TLS server just hangs up on plain text, as one that is restarting does.
+            if self.plaintext && error.message.contains("transport error") {
+                error.message += "; if the server has TLS, give an https:// address or SIDEWORK_CA";
+            }
             return Err(error);
         }
         tokio::time::sleep((lasted / 2).clamp(Duration::from_millis(2), Duration::from_millis(250))).await;

@@ -95,7 +95,7 @@ pub(crate) async fn serve(
     let settings = &coordinator.settings;
     let (reporter, health) = tonic_health::server::health_reporter();
     sidework_serving::health(&reporter, api::SERVICES, false).await;
-    let routes = sidework_serving::reflection(api::routes(&coordinator), api::SERVICES)?.into_axum_router();
+    let routes = sidework_serving::reflection(api::routes(&coordinator), api::SERVICES).into_axum_router();
     let guarded = |door: Door| {
         let coordinator = coordinator.clone();
         let guard = from_fn(move |request, next| admit(coordinator.clone(), door, request, next));
@@ -130,11 +130,13 @@ pub(crate) async fn serve(
     let report_health = async {
         let (mut runners, mut workers) =
             (coordinator.runners.links.subscribe(), coordinator.subagents.connections.subscribe());
+        let mut caught_up = coordinator.runners.caught_up.subscribe();
         loop {
-            let whole = !runners.borrow_and_update().is_empty() & (*workers.borrow_and_update() > 0);
+            let has_runner = !runners.borrow_and_update().is_empty() & *caught_up.borrow_and_update();
+            let whole = has_runner & (*workers.borrow_and_update() > 0);
             // A replica must be ready before the others can find it, and a worker talks to only one.
             sidework_serving::health(&reporter, api::SERVICES, whole || !settings.cluster.subagents.is_empty()).await;
-            tokio::select! { _ = runners.changed() => {}, _ = workers.changed() => {} }
+            tokio::select! { _ = runners.changed() => {}, _ = caught_up.changed() => {}, _ = workers.changed() => {} }
         }
     };
     (setup.ready)();

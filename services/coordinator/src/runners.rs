@@ -14,7 +14,7 @@ use sidework_proto::{
     transport::MAX_MESSAGE,
 };
 use sidework_serving::{Backoff, Peer, crash_point};
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
@@ -52,7 +52,7 @@ pub struct Runners {
     /// Those that this replica dials, by id.
     dialled: Mutex<HashMap<String, (RunnerRow, AbortOnDropHandle<()>)>>,
     /// A runner has reported all the exits from before its connection.
-    pub caught_up: Notify,
+    pub caught_up: watch::Sender<bool>,
 }
 
 pub fn unreachable(runner: &str) -> Error {
@@ -215,7 +215,7 @@ async fn converse(
         };
         match message.map(|message| message.event) {
             Some(Some(Event::Report(report))) => hear(coordinator, &link, report, failures.clone()),
-            Some(Some(Event::CaughtUp(_))) => runners.caught_up.notify_one(),
+            Some(Some(Event::CaughtUp(_))) => drop(runners.caught_up.send_replace(true)),
             Some(Some(Event::Resend(_))) if coordinator.store.is_shared() => coordinator.replica.doubt(),
             Some(_) => {}
             None => return Ok(()),

@@ -19,7 +19,10 @@ const RETRY: Millis = 10_000;
 
 pub async fn run(coordinator: Arc<Coordinator>) {
     // A command that ended while the server was down must not be timed out for that.
-    let _ = tokio::time::timeout(Duration::from_secs(3), coordinator.runners.caught_up.notified()).await;
+    let _ =
+        tokio::time::timeout(Duration::from_secs(3), coordinator.runners.caught_up.subscribe().wait_for(|done| *done))
+            .await
+            .is_ok();
     loop {
         coordinator.hub.alarm.ring().await;
         match fire(&coordinator).await {

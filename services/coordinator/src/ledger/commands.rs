@@ -7,7 +7,6 @@ use sidework_proto::{
     time,
     v1::{Output, StopRequest},
 };
-
 use sidework_store::args;
 
 use super::{Ledger, task_row::TaskRow};
@@ -26,7 +25,18 @@ impl TaskRow {
     }
 }
 
+/// For a command that must not be running, whatever its task says.
+pub(super) fn kill_order(task_id: String) -> SuperviseRequest {
+    SuperviseRequest { task_id, stop: StopRequest::Forced.into(), ..Default::default() }
+}
+
 impl Ledger<'_, '_> {
+    /// Keeps a `kill_order` standing until the runner reports the command gone. False if one already stands.
+    pub(super) fn condemn(&mut self, runner: &str, task_id: &str) -> Result<bool> {
+        let sql = "INSERT INTO condemned (runner, task) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        Ok(self.tx.execute(sql, args![runner, task_id])? > 0)
+    }
+
     pub(super) fn send_order(&mut self, row: &TaskRow) {
         let (coordinator, runner, order) = (self.coordinator.clone(), row.runner.clone(), row.order());
         self.tx.after_commit(move || coordinator.runners.order(&runner, order));
@@ -51,14 +61,8 @@ impl Ledger<'_, '_> {
         }
         let Some(mut row) = found else {
             // Each order is answered by a report, so one that has been given is not given again.
-            let sql = "INSERT INTO condemned (runner, task) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-            if !record.finished && self.tx.execute(sql, args![runner, &record.task_id])? > 0 {
-                let order = SuperviseRequest {
-                    task_id: record.task_id,
-                    stop: StopRequest::Forced.into(),
-                    ..Default::default()
-                };
-                self.coordinator.runners.order(runner, order);
+            if !record.finished && self.condemn(runner, &record.task_id)? {
+                self.coordinator.runners.order(runner, kill_order(record.task_id));
             }
             return Ok(record.finished);
         };

@@ -5,12 +5,12 @@ use sidework_proto::{
     Result, fail,
     runner::{Hello, SuperviseRequest},
     time::Millis,
-    v1::{Output, StopRequest},
+    v1::Output,
 };
 use sidework_settings::LOCAL_TENANT;
 use sidework_store::{Param, args};
 
-use super::{Ledger, decode, task_row::TaskRow};
+use super::{Ledger, commands::kill_order, decode, task_row::TaskRow};
 use crate::{
     lifecycle::{Event, Report},
     replicas::News,
@@ -154,12 +154,9 @@ impl Ledger<'_, '_> {
         if self.find_runner(&row.runner)?.is_some_and(|runner| !runner.lost) {
             return Ok(());
         }
-        self.tx.execute(
-            "INSERT INTO condemned (runner, task) VALUES ($1, $2) ON CONFLICT DO NOTHING",
-            args![&row.runner, task_id],
-        )?;
+        self.condemn(&row.runner, task_id)?;
         let reason = format!(
-            "its runner {} stayed away too long, so the command may still be running there; it is killed if that runner returns",
+            "its runner {} was removed or stayed away too long, so the command may still be running there; it is killed if that runner returns",
             row.runner
         );
         row.view = Some(Output { notice: "the output is on the lost runner".into(), ..Output::default() });
@@ -175,11 +172,7 @@ impl Ledger<'_, '_> {
     pub fn orders_for(&mut self, id: &str) -> Result<Vec<SuperviseRequest>> {
         let mut orders: Vec<_> = self.commands_on(id)?.iter().map(TaskRow::order).collect();
         for row in self.tx.query("SELECT task FROM condemned WHERE runner = $1", args![id])? {
-            orders.push(SuperviseRequest {
-                task_id: row.text(0)?,
-                stop: StopRequest::Forced.into(),
-                ..Default::default()
-            });
+            orders.push(kill_order(row.text(0)?));
         }
         Ok(orders)
     }

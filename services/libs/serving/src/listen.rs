@@ -16,6 +16,7 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
+use tower::ServiceExt;
 
 use crate::{Peer, Setup};
 
@@ -57,16 +58,28 @@ fn patiently<T>(accepted: impl Stream<Item = io::Result<T>>) -> impl Stream<Item
     })
 }
 
-/// Adds reflection, v1 and v1alpha, listing `services`.
-pub fn reflection(routes: Routes, services: &[&str]) -> Result<Routes> {
-    let builder = || {
-        let builder = tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(sidework_proto::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .with_service_name("grpc.health.v1.Health");
-        services.iter().fold(builder, |builder, name| builder.with_service_name(*name))
-    };
-    Ok(routes.add_service(builder().build_v1()?).add_service(builder().build_v1alpha()?))
+/// Adds reflection, v1 and v1alpha, listing `services`. Its index takes megabytes, so each call makes its own.
+pub fn reflection(routes: Routes, services: &'static [&'static str]) -> Routes {
+    let reflect = tower::service_fn(move |call: http::Request<_>| {
+        let builder = || {
+            let builder = tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(sidework_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+                .with_service_name("grpc.health.v1.Health");
+            services.iter().fold(builder, |builder, name| builder.with_service_name(*name))
+        };
+        let made = "the descriptors were made by the build";
+        let routes = match call.uri().path().contains("v1alpha") {
+            true => Routes::new(builder().build_v1alpha().expect(made)),
+            false => Routes::new(builder().build_v1().expect(made)),
+        };
+        routes.into_axum_router().oneshot(call)
+    });
+    let router = ["v1", "v1alpha"].iter().fold(routes.into_axum_router(), |router, version| {
+        router.route_service(&format!("/grpc.reflection.{version}.ServerReflection/{{*call}}"), reflect)
+    });
+    router.into()
 }
 
 /// Health for the server as a whole and for each of `services`.
@@ -91,7 +104,7 @@ impl Internal {
     pub async fn serve(mut self, setup: Setup, service: &str, listening: impl Future<Output = ()>) -> Result<()> {
         let (reporter, health_service) = tonic_health::server::health_reporter();
         health(&reporter, self.services, false).await;
-        let routes = reflection(self.routes, self.services)?.add_service(health_service);
+        let routes = reflection(self.routes, self.services).add_service(health_service);
         let local = server()
             .add_routes(routes.clone())
             .serve_with_incoming(unix_listener(&setup.state.socket_of(service)).await?);

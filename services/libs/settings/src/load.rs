@@ -144,7 +144,8 @@ fn check(settings: &Settings) -> Result<()> {
 fn setting_of(defaults: &Value, name: &str, text: String) -> Result<Option<(Vec<String>, Value)>> {
     let Some(key) = name.strip_prefix("SIDEWORK_") else { return Ok(None) };
     let key = key.to_ascii_lowercase().replace("__", "_");
-    let Some((section, rest)) = key.split_once('_').filter(|(section, _)| defaults.get(section).is_some()) else {
+    let mut splits = key.match_indices('_').map(|(at, _)| (&key[..at], &key[at + 1..]));
+    let Some((section, rest)) = splits.find(|(section, _)| defaults.get(section).is_some()) else {
         return Ok(None);
     };
     let entry = |fields: &[&str]| {
@@ -249,5 +250,6 @@ mod tests {
         assert!(fault("[models]\na = { modle = 'x' }", &[]).contains("modle"));
         assert!(fault("", &[("SIDEWORK_OUTPUT_MAX_TOTAL", "lots")]).contains("SIDEWORK_OUTPUT_MAX_TOTAL"));
         assert!(fault("", &[("SIDEWORK_TASKS_NOPE", "1")]).contains("SIDEWORK_TASKS_NOPE"));
+        assert!(fault("", &[("SIDEWORK_MCP_SERVERS_A_COMMAND", "x")]).contains("[mcp_servers]"));
     }
 }

@@ -79,6 +79,11 @@ pub fn parse(text: &str, is_json: bool) -> Option<(Option<String>, Result<Defini
     Some((name, check(&matter, is_json)))
 }
 
+/// For a file that `parse` takes for documentation: whether it looks more like a definition.
+pub fn lacks_only_a_name(text: &str) -> bool {
+    Matter::read(text).is_some_and(|matter| matter.fields.contains_key("description"))
+}
+
 fn check(matter: &Matter, is_json: bool) -> Result<Definition, Fault> {
     if matter.unclosed {
         return Err(Fault { field: "", message: "the front matter has no closing `---` line".into() });

@@ -50,10 +50,21 @@ fn known(key: &str) -> Option<&'static str> {
 impl Matter {
     pub fn of(fields: Map<String, Value>) -> Matter {
         let mut matter = Matter::default();
-        fields
-            .into_iter()
-            .filter_map(|(key, value)| Some((known(&key)?, value)))
-            .for_each(|(key, value)| matter.set(key, value));
+        let mut singular = Vec::new();
+        for (key, value) in fields {
+            match known(&key) {
+                Some(key) => matter.set(key, value),
+                None => {
+                    singular.extend(known(&format!("{key}s")).filter(|key| RESTRICTIONS.contains(key)).zip(Some(value)))
+                }
+            }
+        }
+        // Passing `tool: Read` over would grant everything.
+        for (key, value) in singular {
+            if !matter.fields.contains_key(key) {
+                matter.set(key, value);
+            }
+        }
         matter
     }
 

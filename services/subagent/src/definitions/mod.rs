@@ -64,11 +64,22 @@ impl Library {
             let path = std::path::Path::new(&file.path);
             let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
             let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+            let text = std::mem::take(&mut file.text);
             let parsed = match file.error.as_str() {
-                "" => fields::parse(&std::mem::take(&mut file.text), is_json),
+                "" => fields::parse(&text, is_json),
                 error => Some((None, Err(Fault { field: "", message: format!("it cannot be read: {error}") }))),
             };
-            let Some((name, mut definition)) = parsed else { continue };
+            let Some((name, mut definition)) = parsed else {
+                if fields::lacks_only_a_name(&text) {
+                    library.problems.push(problem(
+                        &file,
+                        "name",
+                        "there is no name, so this file is passed over",
+                        true,
+                    ));
+                }
+                continue;
+            };
             // A file too broken to give its name must still not fall back to one that it would shadow.
             let name = [&file.plugin, &name.unwrap_or(stem)]
                 .into_iter()
