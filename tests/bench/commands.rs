@@ -146,7 +146,8 @@ pub async fn stop() {
         let mut child = bare(&server, &SLEEP).spawn().unwrap();
         asleep().await;
         floors.time(async { child.kill().and(child.wait()) }).await.unwrap();
-        let (id, _events) = codex.spawn(&SLEEP);
+        let (id, mut events) = codex.spawn(&SLEEP);
+        events.recv().await;
         asleep().await;
         codexes.time(codex.stop(&id)).await;
     }
