@@ -340,6 +340,77 @@ async fn of_a_shutdown() {
     }
 }
 
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn of_recovering_a_task_whose_caller_has_gone() {
+    let server = Server::with("[tasks]\nlost_caller_grace = '50ms'").await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let mut events = Box::pin(server.client.run(named(name, shell(&gate(name)))));
+        let task_id = events.try_next().await.unwrap().unwrap().task.unwrap().task_id;
+        server.kill("coordinator").await;
+        drop(events);
+        eventually(async || server.get(&task_id).await, |task| task.background).await;
+        server.write(name, "");
+        server.ended(&task_id).await;
+        assert_eq!(told(&server, name).await, [TaskStatus::Completed], "{name}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn in_sqlite_of_setting_damaged_rows_aside() {
+    let mut server = Server::start().await;
+    let mut faults = Faults::of("coordinator");
+    while let Some(name) = faults.next(&server).await.as_deref() {
+        let [whole, active] = [server.spawn(colour()).await.task_id, server.spawn(colour()).await.task_id];
+        let overdue = server.run(shell("true")).await.0.task_id;
+        server.kill_all().await;
+        let damage = "UPDATE tasks SET life = '{broken', wake_at = 0 WHERE id IN (?1, ?2)";
+        server.database("coordinator").execute(damage, [&active, &overdue]).unwrap();
+        server.launch().await;
+        let due = "SELECT count(*) FROM tasks WHERE wake_at = 0";
+        let due = async || server.database("coordinator").query_row(due, [], |row| row.get::<_, i64>(0)).unwrap();
+        eventually(due, |due| *due == 0).await;
+        assert_eq!(server.active().await.iter().map(|task| &task.task_id).collect::<Vec<_>>(), [&whole], "{name}");
+        server.stop(&whole).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "restarts a service dozens of times; .ci/run runs it"]
+async fn in_sqlite_of_making_the_stores() {
+    let provider = Provider::start(|_| Say::text("made")).await;
+    for place in ["coordinator-before", "coordinator-after", "subagent-before", "subagent-after"] {
+        let (server, point) = (provider.prepare("openai", ""), format!("{place}-commit"));
+        server.arm(&point);
+        let server = server.launched().await;
+        server.crashed(&point).await;
+        assert_eq!(server.run(agent("", "go")).await.1.text, "made", "{place}");
+    }
+}
+
+/// That commit comes only after a long wait for the runner, so it is aimed at and not counted up to.
+#[tokio::test]
+#[ignore = "waits out a frozen runner; .ci/run runs it"]
+async fn in_sqlite_of_accepting_a_command_whose_runner_is_away() {
+    let story = async |point: &str| {
+        let server = Server::start().await;
+        let runner = server.service_pid("runner").unwrap();
+        signal(runner, Signal::SIGSTOP);
+        let strike = async {
+            server.first_active("process").await;
+            server.arm(point);
+            server.crashed(point).await;
+            signal(runner, Signal::SIGCONT);
+        };
+        let (task, ()) = tokio::join!(server.spawn(shell("echo ran >> runs")), strike);
+        server.ended(&task.task_id).await;
+        assert_eq!((told(&server, "").await, server.read("runs")), (vec![TaskStatus::Completed], "ran\n".into()));
+    };
+    tokio::join!(story("coordinator-before-commit"), story("coordinator-after-commit"));
+}
+
 /// A server that other runners can find again after its coordinator has died.
 async fn cluster(settings: &str) -> Server {
     let mut server = Server::prepare(settings).clustered().await;

@@ -18,7 +18,6 @@ mod cli;
 mod commands;
 mod every_commit;
 mod external;
-
 mod file_tools;
 mod input;
 mod limits;
@@ -27,6 +26,7 @@ mod notifications;
 mod observing;
 mod output;
 mod questions;
+mod replicas;
 mod resources;
 mod runners;
 mod serving;

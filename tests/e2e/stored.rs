@@ -2,8 +2,11 @@
 
 use crate::{prelude::*, workflows};
 
+/// Where a command's record and log lay.
+const IN_FOLDERS: [&str; 2] = ["tasks/ID/record", "tasks/ID/output.log"];
+
 macro_rules! stored {
-    ($format:literal) => {
+    ($format:literal, $paths:expr) => {
         opens_whole(
             [
                 include_str!(concat!("stored/", $format, "/coordinator.sql")),
@@ -13,25 +16,31 @@ macro_rules! stored {
                 include_bytes!(concat!("stored/", $format, "/record")),
                 include_bytes!(concat!("stored/", $format, "/output.log")),
             ],
+            $paths,
         )
     };
 }
 
 #[tokio::test]
 async fn in_sqlite_the_first_format_opens_whole() {
-    stored!(1).await;
+    stored!(1, IN_FOLDERS).await;
 }
 
 #[tokio::test]
 async fn in_sqlite_the_second_format_opens_whole() {
-    let server = stored!(2).await;
+    let server = stored!(2, IN_FOLDERS).await;
 
     let holder = sidework_client::Client::connect_remote(&server.address, "fixture", None).await.unwrap();
     let audit = holder.admin().list_audit(ListAuditRequest::default()).await.unwrap().into_inner().entries;
     assert_eq!(audit.last().unwrap().detail, "echo stored; exit 3");
 }
 
-async fn opens_whole([coordinator, subagent]: [&str; 2], [record, log]: [&[u8]; 2]) -> Server {
+#[tokio::test]
+async fn in_sqlite_the_third_format_opens_whole() {
+    stored!(3, ["commands/ID.record", "commands/ID.log"]).await;
+}
+
+async fn opens_whole([coordinator, subagent]: [&str; 2], files: [&[u8]; 2], paths: [&str; 2]) -> Server {
     let provider = Provider::start(|seen| Say::text(seen.all_text())).await;
     let server = provider.prepare("openai", "[tasks]\nretention = '100years'\n[audit]\nretention = '100years'");
     std::fs::create_dir(&server.state).unwrap();
@@ -40,12 +49,13 @@ async fn opens_whole([coordinator, subagent]: [&str; 2], [record, log]: [&[u8]; 
     let id_of = |kind: &str| -> String {
         server
             .database("coordinator")
-            .query_row("SELECT id FROM tasks WHERE kind = ?1", [kind], |row| row.get(0))
+            .query_row("SELECT id FROM tasks WHERE kind = ?1 ORDER BY seq", [kind], |row| row.get(0))
             .unwrap()
     };
     let [command, question, run] = ["process", "question", "workflow"].map(id_of);
-    server.write(&format!("../state/tasks/{command}/record"), record);
-    server.write(&format!("../state/tasks/{command}/output.log"), log);
+    for (path, bytes) in paths.into_iter().zip(files) {
+        server.write(&format!("../state/{}", path.replace("ID", &command)), bytes);
+    }
     server.write("../state/coordinator-id", "coordinator-00000000");
     let server = server.launched().await;
 

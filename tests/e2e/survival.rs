@@ -248,3 +248,51 @@ async fn in_sqlite_a_start_left_in_doubt_by_a_reboot_is_lost_and_not_run() {
     server.launch().await;
     assert_eq!((server.ended(&task_id).await.0.status(), server.work("ran").exists()), (TaskStatus::Lost, false));
 }
+
+#[tokio::test]
+async fn a_start_that_arrives_late_runs_nothing_whether_its_task_has_ended_or_been_deleted() {
+    use sidework_proto::runner::{runner_service_client::RunnerServiceClient, supervise_response::Event, *};
+
+    let server = Server::start().await;
+    let command = process("echo ran >> runs");
+    let mut task_ids = Vec::new();
+    for _ in 0..2 {
+        task_ids.push(server.run(request(Spec::Process(command.clone()))).await.0.task_id);
+    }
+    rpc!(server, tasks.delete_task, DeleteTaskRequest { task_id: task_ids[1].clone() }).await.unwrap();
+
+    // As a second coordinator would, which had been frozen with the orders in hand.
+    let (orders, queue) = futures::channel::mpsc::unbounded();
+    let mut runner =
+        RunnerServiceClient::new(sidework_proto::transport::unix_channel(server.state.join("runner.sock")));
+    let mut events = runner.supervise(queue).await.unwrap().into_inner();
+    let mut next = async || events.message().await.unwrap().unwrap().event.unwrap();
+    let Event::Hello(Hello { boot_id, workspace, .. }) = next().await else { panic!("the runner speaks first") };
+    for task_id in task_ids {
+        let launch =
+            Launch { spec: Some(ProcessSpec { cwd: workspace.clone(), ..command.clone() }), ..Default::default() };
+        let order = SuperviseRequest { task_id, launch: Some(launch), boot_id: boot_id.clone(), ..Default::default() };
+        orders.unbounded_send(order).unwrap();
+        while !matches!(next().await, Event::Report(Report { record: Some(record), .. }) if record.finished) {}
+    }
+    assert_eq!(server.read("runs"), "ran\nran\n");
+}
+
+#[tokio::test]
+async fn a_command_whose_record_is_damaged_is_lost_and_its_neighbour_is_not() {
+    let mut server = Server::start().await;
+    let neighbour = server.run(shell("echo whole")).await.0.task_id;
+    let task = server.spawn(shell("exec sleep 600")).await;
+    server.kill_all().await;
+    signal(task.process().unwrap().pid, Signal::SIGKILL);
+    eventually(async || server.processes(), Vec::is_empty).await;
+    let path = server.state.join(format!("commands/{}.record", task.task_id));
+    let mut book = std::fs::read(&path).unwrap();
+    let at = book.windows(task.task_id.len()).position(|bytes| bytes == task.task_id.as_bytes()).unwrap();
+    book[at + 20] ^= 1;
+    std::fs::write(path, book).unwrap();
+    server.launch().await;
+    let lost = server.ended(&task.task_id).await.0;
+    assert!(lost.status() == TaskStatus::Lost && lost.stop_reason.contains("damaged"), "{lost:?}");
+    assert_eq!(server.view(&neighbour).await.text, "whole\n");
+}
