@@ -21,7 +21,9 @@ struct Arguments {
     command: Command,
 }
 
+// Only the chosen subcommand's options are built.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run the server, or one of its services
     Serve(serve::Serve),

@@ -41,6 +41,7 @@ impl Options {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     #[command(flatten)]
     Call(Box<Call>),
@@ -61,6 +62,7 @@ pub enum Command {
 
 /// The commands that start a local server if none runs.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Call {
     /// Run a command, show its output and exit with its code; Ctrl+B moves it to the background
     Run(run::Run),
