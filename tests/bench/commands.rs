@@ -1,6 +1,9 @@
 //! Short commands. Each measure is taken in turns with its floor and its peers, so that all see the same machine.
 
-use std::process::{Command, Stdio};
+use std::{
+    os::unix::fs::FileExt,
+    process::{Command, Stdio},
+};
 
 use futures::{StreamExt, stream};
 use serde_json::json;
@@ -62,8 +65,10 @@ async fn beside_floor(server: &Server, measure: &str, hundreds: usize, ours: imp
 pub async fn latency() {
     let server = Server::start().await;
     let (codex, pueue) = (Codex::start(&server, false).await, Pueue::start(&server).await);
-    let [mut times, mut floors, mut spoolers, mut codexes, mut pueues]: [Samples; 5] = Default::default();
+    let [mut times, mut floors, mut spoolers, mut codexes, mut pueues, mut syncs]: [Samples; 6] = Default::default();
+    let block = std::fs::File::create(server.work("block")).unwrap();
     for _ in 0..20 {
+        syncs.repeat(25, async || block.write_all_at(&[1; 4096], 0).and(block.sync_data()).unwrap()).await;
         times.repeat(150, async || run_true(&server).await).await;
         succeed(bare(&server, &TRUE), 150, &mut floors).await;
         succeed(spooler(&server, &TRUE), 25, &mut spoolers).await;
@@ -82,6 +87,7 @@ pub async fn latency() {
             &peers,
         );
     }
+    row("Of that, the least that the disk takes to sync an ending, p50", "ms", syncs.median(), None, &[]);
     let tool = async || assert_eq!(server.tool_ok("Bash", json!({ "command": "echo hello" })).await, "hello");
     beside_floor(&server, "The Bash tool, `echo hello`, p50", 10, tool, &["bash", "-c", "echo hello"]).await;
 }
