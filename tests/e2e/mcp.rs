@@ -222,6 +222,6 @@ async fn a_provider_is_offered_only_tools_that_it_accepts() {
     server.define("it", "tools: mcp__odd__find_it");
     assert_eq!(server.run(agent("it", "go")).await.1.text, "done");
     let tools = provider.last().body["tools"].as_array().cloned().unwrap();
-    assert_eq!((tools.len(), &tools[0]["input_schema"]), (1, &json!({ "type": "object" })));
+    assert_eq!((tools.len(), &tools[0]["input_schema"]), (1, &json!({ "type": "object", "properties": {} })));
     assert_has!(tools[0]["description"], "First. It must also satisfy anyOf");
 }

@@ -89,10 +89,9 @@ pub fn read(path: &str, headers: &HeaderMap, bytes: &[u8]) -> Result<Seen> {
     ensure!(body.get("tools").is_none_or(|tools| !items(tools).is_empty()), "the list of tools is empty");
     let mut tools = Vec::new();
     for tool in items(&body["tools"]).iter().map(|tool| tool.get("function").unwrap_or(tool)) {
-        ensure!(
-            tool.get("parameters").unwrap_or(&tool["input_schema"])["type"] == "object",
-            "a tool's schema is not of an object"
-        );
+        let schema = tool.get("parameters").unwrap_or(&tool["input_schema"]);
+        ensure!(schema["type"] == "object", "a tool's schema is not of an object");
+        ensure!(schema["properties"].is_object(), "a tool's schema has no properties");
         tools.push(text(&tool["name"]).to_owned());
     }
     Ok(Seen { at, system, messages: history.messages, tools, body: Arc::new(body) })

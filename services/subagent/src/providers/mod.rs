@@ -35,6 +35,8 @@ impl Tool {
             description
                 .extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
         }
+        // MCP lets a tool leave this out, and OpenAI then refuses the whole request.
+        schema.entry("properties").or_insert_with(|| serde_json::json!({}));
         Tool {
             name,
             description,
