@@ -225,3 +225,25 @@ async fn a_provider_is_offered_only_tools_that_it_accepts() {
     assert_eq!((tools.len(), &tools[0]["input_schema"]), (1, &json!({ "type": "object", "properties": {} })));
     assert_has!(tools[0]["description"], "First. It must also satisfy anyOf");
 }
+
+#[tokio::test]
+async fn a_result_without_text_is_told_as_what_it_is() {
+    let (server, _provider) = scripted_with("openai", "[mcp_servers.odd]\ncommand = ['python3', 'odd.py']", |seen| {
+        if seen.step() == 0 {
+            Say::call("mcp__odd__find_it", serde_json::from_str(seen.prompt()).unwrap())
+        } else {
+            Say::text(seen.last())
+        }
+    })
+    .await;
+    server.write("odd.py", include_str!("mcp_server.py"));
+    server.define("it", "tools: mcp__odd__find_it");
+    let link = json!({ "type": "resource_link", "uri": "file:///report.csv", "name": "report" });
+    let cases = [
+        (json!({ "content": [link] }), r#"[a link to "report": file:///report.csv]"#),
+        (json!({ "content": [], "structuredContent": { "count": 3 } }), r#"{"count":3}"#),
+    ];
+    for (result, told) in cases {
+        assert_eq!(server.run(agent("it", &result.to_string())).await.1.text, told);
+    }
+}

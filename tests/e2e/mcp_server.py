@@ -1,4 +1,5 @@
-"""An MCP server with awkward tools: a union at a schema's root, two names that clash, and a list of over 4 MiB."""
+"""An MCP server with awkward tools: a union at a schema's root, two names that clash, and a list of over 4 MiB.
+A call's result is its arguments."""
 
 import json
 import sys
@@ -14,6 +15,8 @@ for line in sys.stdin:
     if request["method"] == "initialize":
         version = request["params"]["protocolVersion"]
         result = {"protocolVersion": version, "capabilities": {}, "serverInfo": {"name": "odd", "version": "1"}}
+    elif request["method"] == "tools/call":
+        result = request["params"]["arguments"]
     else:
         result = {"tools": tools}
     if "id" in request:

@@ -167,6 +167,10 @@ impl McpServers {
                 .context("it gave no result within 300 s")??,
         )?;
         let part = |part: &serde_json::Value| {
+            // A link may be the only word of where the tool put its work.
+            if part["type"] == "resource_link" {
+                return format!("[a link to {}: {}]", part["name"], part["uri"].as_str().unwrap_or_default());
+            }
             part["text"]
                 .as_str()
                 .or(part["resource"]["text"].as_str())
