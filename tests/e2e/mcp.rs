@@ -242,6 +242,7 @@ async fn a_result_without_text_is_told_as_what_it_is() {
     let cases = [
         (json!({ "content": [link] }), r#"[a link to "report": file:///report.csv]"#),
         (json!({ "content": [], "structuredContent": { "count": 3 } }), r#"{"count":3}"#),
+        (json!({ "content": [] }), "[no output]"),
     ];
     for (result, told) in cases {
         assert_eq!(server.run(agent("it", &result.to_string())).await.1.text, told);

@@ -177,7 +177,8 @@ impl McpServers {
                 .map_or_else(|| format!("[{} content is not shown]", part["type"]), String::from)
         };
         let parts: Vec<_> = result["content"].as_array().into_iter().flatten().map(part).collect();
-        let text = if parts.is_empty() { result["structuredContent"].to_string() } else { parts.join("\n") };
+        let structured = result.get("structuredContent").filter(|_| parts.is_empty());
+        let text = structured.map_or_else(|| parts.join("\n"), serde_json::Value::to_string);
         let cut = if text.len() > 2 * VIEW_BYTES { "\n[the rest is cut]" } else { "" };
         Ok(CallMcpToolResponse {
             text: format!("{}{cut}", prefix(&text, 2 * VIEW_BYTES)),
