@@ -13,7 +13,7 @@ use sidework_proto::{
     v1::{Output, OutputStream},
 };
 
-use crate::{Files, extent_of, record::Slot, writer::read_span};
+use crate::{Files, extent_of, record::Slot, rewrite_record, writer::read_span};
 
 pub struct Reader {
     files: Files,
@@ -108,7 +108,7 @@ impl Reader {
         let freed = std::mem::take(&mut self.record.stored_bytes);
         self.record.ring = Some(Ring { head: 0, length: 1, base: total, tail_start: total, total });
         self.record.log_notice = "the log has expired, to keep the runner within output.max_total".into();
-        self.slot.write(&self.record).and_then(|()| self.files.remove_log()).map_err(failed)?;
+        rewrite_record(&self.files, &self.record).and_then(|()| self.files.remove_log()).map_err(failed)?;
         Ok(freed)
     }
 }

@@ -41,8 +41,9 @@ impl Slot {
         }
     }
 
+    /// Only for reading, which must go on when a failing disk has been made read-only.
     pub fn find(files: &Files) -> io::Result<(Slot, Record)> {
-        let book = File::options().read(true).write(true).open(files.record())?;
+        let book = File::open(files.record())?;
         let slots = book.metadata()?.len().div_ceil(SLOT as u64).min(SLOTS_IN_A_BOOK);
         // The newest is the one most asked for.
         let places = (0..slots).rev().map(|slot| slot * SLOT as u64);
@@ -98,7 +99,8 @@ pub fn read_record(files: &Files) -> io::Result<Record> {
 
 /// For the runner, once the keeper is done or dead.
 pub fn rewrite_record(files: &Files, record: &Record) -> io::Result<()> {
-    Slot::find(files)?.0.write(record)
+    let at = Slot::find(files)?.0.at;
+    Slot { book: File::options().write(true).open(files.record())?, at }.write(record)
 }
 
 #[cfg(test)]
@@ -106,6 +108,21 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    #[test]
+    fn only_a_rewrite_opens_a_book_for_writing() {
+        let folder = tempfile::tempdir().unwrap();
+        let [first, second] = ["first", "second"].map(|task_id| {
+            let record = Record { version: 1, task_id: task_id.into(), ..Record::default() };
+            let files = Files::new(folder.path(), task_id);
+            Slot::claim(&files, &folder.path().join("book"), &record).unwrap().unwrap();
+            files
+        });
+        let (slot, record) = Slot::find(&second).unwrap();
+        assert!(slot.write(&record).is_err());
+        rewrite_record(&second, &Record { finished: true, ..record }).unwrap();
+        assert!(slot.read().unwrap().finished && !read_record(&first).unwrap().finished);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
