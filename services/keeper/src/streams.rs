@@ -100,7 +100,8 @@ impl Streams {
         let moved = spliced.unwrap_or_else(|| {
             self.buffer.clear();
             // Most commands are read only once this way, and a large buffer would cost them a mapping.
-            self.buffer.reserve(if log.total() == 0 { 1024 } else { 4 * PIPE_BYTES });
+            // With two streams, a short read would let one cut into a write to the other.
+            self.buffer.reserve(if log.total() == 0 && !log.record.labelled { 1024 } else { 4 * PIPE_BYTES });
             sys::read_into(source, &mut self.buffer).inspect(|_| log.append(&self.buffer, stream == 1))
         });
         match moved {
@@ -184,5 +185,25 @@ impl Streams {
         let first = self.pending.take().and_then(|pending| pending.id);
         self.taken.truncate(self.taken.iter().position(|id| Some(*id) == first).unwrap_or(usize::MAX));
         errno as i32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sidework_proto::keeper::Record;
+    use sidework_taskdir::{Files, Stock};
+
+    use super::*;
+
+    #[test]
+    fn a_first_write_is_taken_whole_before_the_other_stream_has_its_turn() {
+        let folder = tempfile::tempdir().unwrap();
+        let (files, stock) = (Files::new(folder.path(), "task"), Stock::new(folder.path(), "keeper"));
+        let record = Record { labelled: true, ..Record::default() };
+        let mut log = Writer::claim(files, stock, record, 1 << 20).unwrap().unwrap();
+        let (mut streams, ends) = Streams::open(&Spawn { separate_stderr: true, ..Spawn::default() }).unwrap();
+        write(ends[1].as_ref().unwrap(), &[b'o'; 3000]).unwrap();
+        streams.pump(0, &mut log);
+        assert_eq!(log.total(), 3000);
     }
 }
