@@ -61,6 +61,26 @@ async fn a_write_waits_for_the_command_to_read_and_does_not_block_a_stop() {
 }
 
 #[tokio::test]
+async fn other_data_under_the_id_of_a_write_that_was_cut_off_is_not_dropped() {
+    let server = Server::start().await;
+    let command = format!("head -c 1 > /dev/null; echo began; {}; tail -c 4", gate("go"));
+    let task_id = server.spawn(with_input(&command)).await.task_id;
+    let send = async |data: Vec<u8>, close: bool| {
+        let (task_id, request_id) = (task_id.clone(), "same".into());
+        rpc!(server, tasks.write_input, WriteInputRequest { task_id, request_id, data: data.into(), close }).await
+    };
+    tokio::select! {
+        _ = send(vec![b'x'; 3_000_000], false) => panic!("nothing holds that much"),
+        _ = server.printed(&task_id, "began") => server.write("go", ""),
+    }
+    match send(b"last".to_vec(), true).await {
+        Ok(_) => assert_eq!(server.ended(&task_id).await.1.text, "began\nlast"),
+        // The first got through before the server heard that its caller had left.
+        Err(error) => assert_eq!(error.reason, Reason::RequestConflict),
+    }
+}
+
+#[tokio::test]
 async fn python_on_a_terminal_takes_ctrl_c_and_ctrl_d() {
     let server = Server::start().await;
     let task_id = server.spawn(on_terminal("PYTHON_BASIC_REPL=1 python3 -q")).await.task_id;

@@ -28,9 +28,10 @@ impl Key {
         Key { name: format!("{}\n{name}", self.name), digest: self.digest.clone() }
     }
 
-    /// Stands for it where there is little room.
+    /// Stands for it where there is little room. Another request under the same id must not pass for a repeat.
     pub fn number(&self, session: &SessionKey) -> u64 {
-        let hash = Sha256::digest(format!("{}\n{}", session.as_str(), self.name));
+        let name = format!("{}\n{}", session.as_str(), self.name);
+        let hash = Sha256::digest([name.as_bytes(), &self.digest[..]].concat());
         hash[..8].iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
     }
 
