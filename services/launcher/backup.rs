@@ -59,7 +59,8 @@ fn copy(from: &Path, to: &Path, linked: &mut Linked) -> io::Result<()> {
         } else if entry.is_symlink() {
             symlink(fs::read_link(from)?, to)
         } else if let Some(first) = linked.get(&(entry.dev(), entry.ino())).filter(|_| entry.nlink() > 1) {
-            fs::hard_link(first, to)
+            // A backup's file system need not have hard links.
+            fs::hard_link(first, to).or_else(|_| fs::copy(from, to).map(drop))
         } else if entry.is_file() {
             fs::copy(from, to)?;
             linked.extend((entry.nlink() > 1).then(|| ((entry.dev(), entry.ino()), to.into())));
