@@ -92,6 +92,8 @@ impl Reason {
     }
 }
 
+const NO_CONNECTION: &str = "the connection failed: ";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     pub reason: Reason,
@@ -103,6 +105,11 @@ impl Error {
     /// Whether the same call may succeed once a service is back.
     pub fn is_transient(&self) -> bool {
         self.reason.code() == Code::Unavailable
+    }
+
+    /// Whether no service was heard from at all.
+    pub fn is_of_the_connection(&self) -> bool {
+        self.message.starts_with(NO_CONNECTION)
     }
 }
 
@@ -150,9 +157,10 @@ impl From<Status> for Error {
             Code::Unimplemented => Reason::Internal,
             _ => Reason::Unavailable,
         };
+        let opening = if reason == Reason::Unavailable { NO_CONNECTION } else { "" };
         match std::error::Error::source(&status).map(root_cause).filter(|cause| !status.message().contains(cause)) {
-            Some(cause) => reason.error(format_args!("{}: {cause}", status.message())),
-            None => reason.error(status.message()),
+            Some(cause) => reason.error(format_args!("{opening}{}: {cause}", status.message())),
+            None => reason.error(format_args!("{opening}{}", status.message())),
         }
     }
 }

@@ -129,8 +129,9 @@ impl Client {
 
     /// Until all its services have met, a new server shows the tasks as its predecessor left them.
     async fn is_whole(&self) -> bool {
-        let health = HealthClient::new(self.channel.clone()).check(HealthCheckRequest::default()).await;
-        health.is_ok_and(|health| health.get_ref().status() == ServingStatus::Serving)
+        let mut client = HealthClient::new(self.channel.clone());
+        let health = tokio::time::timeout(CONNECTING, client.check(HealthCheckRequest::default())).await;
+        matches!(health, Ok(Ok(health)) if health.get_ref().status() == ServingStatus::Serving)
     }
 }
 

@@ -132,7 +132,7 @@ impl Outage {
             return Err(error);
         } else if lasted >= self.patience {
             // A TLS server just hangs up on plain text, as one that is restarting does.
-            if self.plaintext && error.message.contains("transport error") {
+            if self.plaintext && error.is_of_the_connection() {
                 error.message += "; if the server has TLS, give an https:// address or SIDEWORK_CA";
             }
             return Err(error);

@@ -60,7 +60,7 @@ impl Ledger<'_, '_> {
             self.tx.execute("DELETE FROM condemned WHERE runner = $1 AND task = $2", args![runner, &record.task_id])?;
         }
         let Some(mut row) = found else {
-            // Each order is answered by a report, so one that has been given is not given again.
+            // It may report many times before it is gone, and one order is enough.
             if !record.finished && self.condemn(runner, &record.task_id)? {
                 self.coordinator.runners.order(runner, kill_order(record.task_id));
             }

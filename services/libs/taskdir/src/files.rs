@@ -84,6 +84,9 @@ pub fn prepare_folder(state: &Path) -> io::Result<PathBuf> {
     if former.exists() {
         for task in fs::read_dir(&former)? {
             let task = task?;
+            if !task.file_type()?.is_dir() {
+                continue;
+            }
             let files = Files(folder.join(task.file_name()));
             for (name, path) in [("output.log", files.log()), ("streams", files.labels()), ("record", files.record())] {
                 if_there(fs::rename(task.path().join(name), path))?;
