@@ -296,3 +296,17 @@ async fn a_command_whose_record_is_damaged_is_lost_and_its_neighbour_is_not() {
     assert!(lost.status() == TaskStatus::Lost && lost.stop_reason.contains("damaged"), "{lost:?}");
     assert_eq!(server.view(&neighbour).await.text, "whole\n");
 }
+
+#[tokio::test]
+async fn a_command_whose_record_cannot_be_opened_for_a_while_is_not_given_up() {
+    let mut server = Server::start().await;
+    let task = server.spawn(shell("exec sleep 600")).await;
+    server.kill_all().await;
+    let (record, aside) = (server.state.join(format!("commands/{}.record", task.task_id)), server.state.join("aside"));
+    // Permissions do not hold root back, but a loop does.
+    std::fs::rename(&record, &aside).and(std::os::unix::fs::symlink(&record, &record)).unwrap();
+    server.launch().await;
+    assert_eq!(server.run(shell("echo others")).await.1.text, "others\n");
+    std::fs::rename(aside, record).unwrap();
+    assert!(server.stop(&task.task_id).await.status() == TaskStatus::Killed && !is_alive(task.process().unwrap().pid));
+}

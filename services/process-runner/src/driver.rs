@@ -104,7 +104,7 @@ impl Driver {
                 self.settle(Ending::Lost(error.to_string()))
             }
             Err(error) if refusal("", &error).reason == sidework_proto::Reason::RunnerExhausted => Step::Again,
-            Err(_) => match self.launch.take() {
+            Err(error) => match self.launch.take() {
                 Some(_) if self.boot_id != self.commands.hello.boot_id => self.settle(Ending::Lost(
                     "its runner restarted just as it was started, so it may or may not have run".into(),
                 )),
@@ -114,7 +114,11 @@ impl Driver {
                     self.launch = Some(launch);
                     spawned.unwrap_or_else(|error| self.settle(Ending::Refusal(error.into())))
                 }
-                None => self.settle(Ending::Lost("its runner has no record of it".into())),
+                None if error.kind() == ErrorKind::NotFound => {
+                    self.settle(Ending::Lost("its runner has no record of it".into()))
+                }
+                // The command may well be running, and only its record leads to its keeper.
+                None => Step::Again,
             },
         }
     }
