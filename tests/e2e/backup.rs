@@ -36,3 +36,20 @@ async fn in_sqlite_a_backup_of_a_running_server_opens_whole_and_runs_nothing_aga
     assert_eq!(copy.converse(&agent_id(&turn), "second").await.1.text, "first\nfirst\nsecond");
     assert!(is_alive(running.process().unwrap().pid) && server.read("runs") == "x\n");
 }
+
+#[tokio::test]
+async fn in_sqlite_records_that_share_a_file_share_its_copy_unless_the_backup_cannot_link() {
+    let mut server = Server::start().await;
+    server.run(shell("true")).await;
+    let task_id = server.run(shell("true")).await.0.task_id;
+    let record = format!("commands/{task_id}.record");
+    server.write("refuse.c", "#include <errno.h>\nint linkat() { errno = EPERM; return -1; }");
+    server.git("cc -shared -fPIC -o refuse.so refuse.c");
+    for (backup, preload, names) in [("linked", "", 2), ("copied", "./refuse.so", 1)] {
+        server.env.push(("LD_PRELOAD".into(), preload.into()));
+        assert_eq!(server.cli(&["backup", backup]).await, (0, "".into(), "".into()));
+        let copy = server.work(backup).join(&record);
+        assert_eq!(std::os::unix::fs::MetadataExt::nlink(&copy.metadata().unwrap()), names);
+        assert!(std::fs::read(copy).unwrap() == std::fs::read(server.state.join(&record)).unwrap());
+    }
+}

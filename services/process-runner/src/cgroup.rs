@@ -34,11 +34,10 @@ pub fn remove(cgroups: &[Cgroup]) {
 }
 
 fn limit(root: &str, task_id: &str, controller: &str, amount: i64, made: &mut Vec<Cgroup>) -> io::Result<()> {
-    let (parent, unified) = if root.is_empty() { own_cgroup(controller)? } else { (root.into(), true) };
-    // Only the root, which has no type, may both hold processes and limit its children.
-    if unified && root.is_empty() && parent.join("cgroup.type").exists() {
-        return Err(io::Error::other("its own v2 cgroup holds processes"));
-    }
+    let (parent, unified) = match root {
+        "" => own_cgroup(controller, &fs::read_to_string("/proc/self/cgroup")?, Path::new(MOUNT))?,
+        root => (root.into(), true),
+    };
     if unified {
         set(&parent, "cgroup.subtree_control", &format!("+{controller}"))?;
     }
@@ -73,13 +72,35 @@ fn set(cgroup: &Path, file: &str, value: &str) -> io::Result<()> {
 }
 
 /// The runner's cgroup for `controller`, and whether it is in the v2 hierarchy.
-fn own_cgroup(controller: &str) -> io::Result<(PathBuf, bool)> {
-    let memberships = fs::read_to_string("/proc/self/cgroup")?;
+fn own_cgroup(controller: &str, memberships: &str, mount: &Path) -> io::Result<(PathBuf, bool)> {
     let find = |wanted: &str| {
         let mut entries = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         let (controllers, path) = entries.find(|(controllers, _)| controllers.split(',').any(|name| name == wanted))?;
-        Some(Path::new(MOUNT).join(controllers).join(path.trim_start_matches('/')))
+        Some(mount.join(controllers).join(path.trim_start_matches('/')))
     };
-    let v1 = find(controller).map(|path| (path, false));
-    v1.or_else(|| find("").map(|path| (path, true))).ok_or_else(|| io::ErrorKind::Unsupported.into())
+    match (find(controller), find("")) {
+        (Some(path), _) => Ok((path, false)),
+        // Only the root, which has no type, may both hold processes and limit its children.
+        (None, Some(path)) if path.join("cgroup.type").exists() => {
+            Err(io::Error::other("its own v2 cgroup holds processes"))
+        }
+        (None, Some(path)) => Ok((path, true)),
+        (None, None) => Err(io::ErrorKind::Unsupported.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_own_v2_cgroup_will_do_only_if_that_is_the_root() {
+        let mount = tempfile::tempdir().unwrap();
+        let mount = mount.path();
+        fs::create_dir(mount.join("service")).and(fs::write(mount.join("service/cgroup.type"), "domain")).unwrap();
+        let own = |memberships| own_cgroup("pids", memberships, mount).map_err(|error| error.to_string());
+        assert_eq!(own("0::/"), Ok((mount.into(), true)));
+        assert_eq!(own("0::/service"), Err("its own v2 cgroup holds processes".into()));
+        assert_eq!(own("4:pids:/old\n0::/service"), Ok((mount.join("pids/old"), false)));
+    }
 }
