@@ -16,7 +16,7 @@ use sidework_proto::{
 use sidework_serving::{Backoff, Peer, crash_point};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::transport::Channel;
 
 use crate::{Coordinator, ledger::runners::RunnerRow, peers::PATIENCE};
@@ -51,7 +51,7 @@ pub struct Runners {
     pub links: watch::Sender<HashMap<String, Arc<Link>>>,
     /// Those that this replica dials, by id.
     dialled: Mutex<HashMap<String, (RunnerRow, AbortOnDropHandle<()>)>>,
-    /// A runner has reported all the exits from before its connection.
+    /// A runner has reported all the exits from before its connection, and they are stored.
     pub caught_up: watch::Sender<bool>,
 }
 
@@ -203,7 +203,7 @@ async fn converse(
     send_all_orders(coordinator, &link).await?;
     drop(note_presence(coordinator, link.id()));
 
-    let (failures, mut failure) = mpsc::channel(1);
+    let ((failures, mut failure), mut storing) = (mpsc::channel(1), TaskTracker::new());
     loop {
         let message = tokio::select! {
             message = events.message() => message?,
@@ -214,8 +214,15 @@ async fn converse(
             }
         };
         match message.map(|message| message.event) {
-            Some(Some(Event::Report(report))) => hear(coordinator, &link, report, failures.clone()),
-            Some(Some(Event::CaughtUp(_))) => drop(runners.caught_up.send_replace(true)),
+            Some(Some(Event::Report(report))) => {
+                drop(storing.spawn(hear(coordinator, &link, report, failures.clone())))
+            }
+            Some(Some(Event::CaughtUp(_))) => {
+                // On PostgreSQL a later transaction could overtake those of the reports.
+                let (earlier, caught_up) = (std::mem::take(&mut storing), runners.caught_up.clone());
+                earlier.close();
+                tokio::spawn(async move { (earlier.wait().await, caught_up.send_replace(true)) });
+            }
             Some(Some(Event::Resend(_))) if coordinator.store.is_shared() => coordinator.replica.doubt(),
             Some(_) => {}
             None => return Ok(()),
@@ -223,15 +230,20 @@ async fn converse(
     }
 }
 
-/// Does not wait for the commit, so that reports which arrive together share one.
-fn hear(coordinator: &Arc<Coordinator>, link: &Arc<Link>, report: Report, failures: mpsc::Sender<Error>) {
+/// Queues the transaction at once, so that reports which arrive together share one.
+fn hear(
+    coordinator: &Arc<Coordinator>,
+    link: &Arc<Link>,
+    report: Report,
+    failures: mpsc::Sender<Error>,
+) -> impl Future<Output = ()> + use<> {
     let record = report.record.unwrap_or_default();
     let (task_id, link, reporter) = (record.task_id.clone(), link.clone(), link.clone());
     if record.ending.is_some() {
         crash_point("coordinator-before-ending-commit");
     }
     let stored = coordinator.transact(move |ledger| ledger.hear_runner(reporter.id(), record, report.output));
-    tokio::spawn(async move {
+    async move {
         match stored.await {
             Ok(false) => {}
             Ok(true) => drop(Box::pin(link.commands.clone().delete(DeleteRequest { task_id })).await),
@@ -240,5 +252,5 @@ fn hear(coordinator: &Arc<Coordinator>, link: &Arc<Link>, report: Report, failur
             }
             Err(error) => drop(failures.try_send(error)),
         }
-    });
+    }
 }
