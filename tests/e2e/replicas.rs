@@ -13,11 +13,15 @@ async fn beside(first: &Server, mut second: Server) -> Server {
     second.launched().await
 }
 
-/// Runs `sql`, and then tells every replica that it has missed some news.
-async fn behind_their_backs(server: &Server, sql: &str) {
-    let sql = format!("SET search_path TO sidework_coordinator; {sql}; NOTIFY sidework_coordinator, E'test\\n?'");
+async fn psql(server: &Server, sql: &str) {
+    let sql = format!("SET search_path TO sidework_coordinator; {sql}");
     let done = tokio::process::Command::new("psql").args([&store_url(server), "-qc", &sql]).status().await;
     assert!(done.unwrap().success());
+}
+
+/// Runs `sql`, and then tells every replica that it has missed some news.
+async fn behind_their_backs(server: &Server, sql: &str) {
+    psql(server, &format!("{sql}; NOTIFY sidework_coordinator, E'test\\n?'")).await;
 }
 
 #[tokio::test]
@@ -84,4 +88,18 @@ async fn a_transcript_can_be_followed_from_a_server_that_is_not_writing_it() {
     latch.open();
     read_to("at last").await;
     assert_eq!(provider.count(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL; .ci/run runs it"]
+async fn a_first_runner_that_joins_in_the_middle_of_a_placement_is_not_taken_for_unfit() {
+    let server = Server::start().await;
+    // With this view, a placement's first look finds no runner, and its second finds one.
+    let sql = "ALTER TABLE runners RENAME TO joined; CREATE SEQUENCE reads;
+        CREATE FUNCTION is_there() RETURNS boolean LANGUAGE sql AS $$
+            SELECT CASE WHEN current_query() LIKE '%tenant = $1%' OR current_query() LIKE '%runners LIMIT 1%'
+                THEN nextval('sidework_coordinator.reads') > 1 ELSE true END $$;
+        CREATE VIEW runners AS SELECT * FROM joined WHERE is_there()";
+    psql(&server, sql).await;
+    assert_eq!(server.run(shell("echo placed")).await.1.text, "placed\n");
 }

@@ -48,9 +48,11 @@ impl Ledger<'_, '_> {
             Some(_) => return Err(unreachable(own)),
             None => {}
         }
+        // Asked first, or the first runner could join between the two reads and count as unfit.
+        let any_has_joined = self.tx.first("SELECT id FROM runners LIMIT 1", &[])?.is_some();
         let mut fit = self.list_runners(key.tenant())?;
         fit.retain(|runner| runner.takes(session));
-        if fit.is_empty() && self.tx.first("SELECT id FROM runners LIMIT 1", &[])?.is_some() {
+        if fit.is_empty() && any_has_joined {
             let labels = Some(&session.session.runner_labels).filter(|labels| !labels.is_empty());
             fail!(
                 NoRunner,
