@@ -18,6 +18,9 @@ pub const STREAM_WINDOW: u32 = 2 << 20;
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 pub const MAX_FRAME: u32 = 256 << 10;
 
+/// A file that marks a state folder as last used by `sidework serve SERVICE`, so that no client starts a server there.
+pub const SINGLE_SERVICE: &str = "single-service";
+
 /// Calls `with` with a name for `socket` that fits `sun_path`, however long the real one is.
 pub async fn with_short_path<T, F>(socket: &Path, with: impl FnOnce(PathBuf) -> F) -> io::Result<T>
 where
@@ -43,12 +46,12 @@ pub fn tuned(endpoint: Endpoint) -> Endpoint {
 
 /// Connects at the first call, and again at the first call after a break.
 pub fn unix_channel(socket: PathBuf) -> Channel {
-    unix_channel_from(None, socket)
+    unix_channel_from(tuned, None, socket)
 }
 
-/// The same, beginning with a connection that is already there.
-pub fn unix_channel_from(mut first: Option<UnixStream>, socket: PathBuf) -> Channel {
-    tuned(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(tower::service_fn(move |_| {
+/// The same, with other tuning and beginning with a connection that is already there.
+pub fn unix_channel_from(tune: fn(Endpoint) -> Endpoint, mut first: Option<UnixStream>, socket: PathBuf) -> Channel {
+    tune(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(tower::service_fn(move |_| {
         let (first, socket) = (first.take(), socket.clone());
         async move {
             match first {

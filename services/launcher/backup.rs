@@ -17,6 +17,9 @@ const KEPT: [&str; 7] = ["token", "coordinator-id", "runner-id", "subagent-id", 
 
 pub fn back_up(state: &Path, to: &Path) -> Result<u8> {
     ensure!(STORES.iter().chain(&KEPT).any(|name| state.join(name).exists()), "{} holds no state", state.display());
+    if state.join("coordinator-id").exists() && !state.join(STORES[0]).exists() {
+        eprintln!("sidework: this server's store is in PostgreSQL and is not copied; back it up with pg_dump");
+    }
     copy_state(state, to).with_context(|| format!("cannot back up to {}", to.display()))
 }
 

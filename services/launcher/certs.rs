@@ -23,8 +23,8 @@ const DAY: Duration = Duration::from_secs(86_400);
 pub struct Certs {
     /// Where they go; what is already there is kept
     folder: PathBuf,
-    /// A tenant that has runners; may be repeated
-    #[arg(long = "tenant", value_name = "NAME", default_value = sidework_settings::LOCAL_TENANT)]
+    /// A tenant that has runners; may be repeated [default: local, or with --renew those that are there]
+    #[arg(long = "tenant", value_name = "NAME")]
     tenants: Vec<String>,
     /// A name or an address by which hosts call, beside localhost and those given before; may be repeated
     #[arg(long = "host", value_name = "NAME")]
@@ -82,7 +82,11 @@ impl Certs {
         let present = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let present = present.filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix("runner-")?.to_owned()));
         let present = present.filter(|tenant| self.renew && sidework_proto::id::is_prefix(tenant));
-        for tenant in present.chain(self.tenants.clone()).collect::<BTreeSet<_>>() {
+        let mut tenants: BTreeSet<_> = present.chain(self.tenants.clone()).collect();
+        if tenants.is_empty() {
+            tenants.insert(sidework_settings::LOCAL_TENANT.into());
+        }
+        for tenant in tenants {
             wanted.push(internal(format!("runner-{tenant}"), Peer::Runner(&tenant)));
         }
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;

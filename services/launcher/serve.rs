@@ -2,8 +2,9 @@
 
 use std::{io::Write, os::fd::AsFd, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
+use sidework_proto::transport::SINGLE_SERVICE;
 use sidework_serving::{Setup, StateDir};
 use sidework_settings::{Settings, Source};
 
@@ -55,6 +56,9 @@ impl Serve {
         sidework_serving::init_logging(settings.log.format);
         let state = StateDir::open(&state_dir)?;
         let Some(service) = self.service else { return supervise::run(state, source, settings).await };
+        if !self.supervised {
+            std::fs::File::create(state.join(SINGLE_SERVICE)).context("cannot write in the state folder")?;
+        }
         sidework_serving::traces::start(&settings.traces.endpoint, service.name())?;
 
         let tcp = match (service, self.supervised, settings.server.listen.as_str()) {

@@ -48,6 +48,7 @@ pub async fn run(state: StateDir, source: Source, settings: Settings) -> Result<
     prctl::set_dumpable(false)?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let _lock = state.lock("server")?;
+    let _ = std::fs::remove_file(state.join(sidework_proto::transport::SINGLE_SERVICE));
     let tcp = sidework_coordinator::bind_tcp(&settings.server)?;
     let address =
         tcp.as_ref().map(TcpListener::local_addr).transpose()?.map_or("none".into(), |address| address.to_string());

@@ -6,13 +6,15 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from conftest import until
-from sidework import AsyncClient, Client, errors, local_env, v1
+from sidework import AsyncClient, Client, _retry, errors, local_env, v1
 from sidework.v1 import admin_service_pb2_grpc, task_service_pb2_grpc, tool_service_pb2_grpc
 
 GATED = "echo once >>runs; echo before; until [ -e go ]; do sleep 0.02; done; echo after"
@@ -124,6 +126,18 @@ def test_an_address_needs_its_token(server, monkeypatch):
     serving.wait()
     with Client.connect(patience=0.2) as client, pytest.raises(errors.UnavailableError):
         client.start("true")
+
+
+@pytest.mark.parametrize("error", [errors.StoreUnavailableError, errors.UnavailableError])
+def test_slow_failures_of_the_store_are_one_outage_but_long_calls_are_not(error, monkeypatch):
+    monkeypatch.setattr(_retry, "time", SimpleNamespace(monotonic=count(step=40).__next__))
+    outage = _retry.Outage(patience=30)
+    outage.pause_after(error("away"))
+    if error is errors.StoreUnavailableError:
+        with pytest.raises(error):
+            outage.pause_after(error("away"))
+    else:
+        assert outage.pause_after(error("away")) < 1
 
 
 @pytest.fixture

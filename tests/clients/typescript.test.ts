@@ -200,6 +200,19 @@ test("an address needs its token", async () => {
   await assert.rejects((await connect({ patienceMs: 200 })).start("true"), { reason: "UNAVAILABLE" });
 });
 
+test("slow failures of the store are one outage, but long calls are not", async (context) => {
+  const { Outage } = await import(new URL("retry.js", import.meta.resolve("sidework")).href);
+  let now = 0;
+  context.mock.method(performance, "now", () => now);
+  async function failTwice(reason: "STORE_UNAVAILABLE" | "UNAVAILABLE") {
+    const outage = new Outage(30_000);
+    for (now of [now + 40_000, now + 80_000])
+      await outage.endure(new SideworkError(reason, grpc.status.UNAVAILABLE, "away"));
+  }
+  await failTwice("UNAVAILABLE");
+  await assert.rejects(failTwice("STORE_UNAVAILABLE"), { reason: "STORE_UNAVAILABLE" });
+});
+
 test("TLS trusts the given authority, or else the system's", async () => {
   const address = await listenWithTls();
   const warnings: Error[] = [];

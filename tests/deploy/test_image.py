@@ -31,6 +31,13 @@ class Image(TestCase):
         await_health(container)
         self.assertIn("killed", attempt("podman", "exec", container, "sidework", "wait", task_id).stdout)
 
+    def test_the_static_binary_finds_a_name_whatever_modules_the_system_asks_for(self) -> None:
+        container = self.start("--user=0:0", "sidework")
+        await_health(container)
+        line = "echo 'hosts: absent' >/etc/nsswitch.conf; "
+        line += "SIDEWORK_TOKEN=$(sidework token) SIDEWORK_ADDR=localhost:7433 sidework run 'echo found'"
+        self.assertEqual(run("podman", "exec", container, "sh", "-c", line), "found")
+
     def test_a_container_without_a_server_is_unhealthy(self) -> None:
         container = self.start("--entrypoint=sleep", "sidework", "600")
         self.assertFalse(healthy(container))

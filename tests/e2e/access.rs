@@ -34,6 +34,14 @@ async fn the_public_address_can_use_tls() {
 }
 
 #[tokio::test]
+async fn renewing_certificates_adds_no_tenant() {
+    let server = Server::prepare("");
+    server.cli(&["certs", "certs", "--tenant", "acme"]).await;
+    assert_has!(server.cli(&["certs", "certs", "--renew"]).await.1, "runner-acme");
+    assert!(!server.work("certs/runner-local").exists());
+}
+
+#[tokio::test]
 async fn renewing_certificates_forgets_no_host_and_no_tenant() {
     let server = Server::prepare("");
     server.cli(&["certs", "certs", "--host", "first.example", "--tenant", "acme"]).await;
@@ -133,10 +141,21 @@ async fn in_sqlite_an_audit_entry_past_its_retention_is_hidden_and_then_removed(
         store.execute("UPDATE audit SET seq = seq - 40 * 60 * 1000000", []).unwrap();
     }
     assert_eq!((listed(&server).await, stored()), (vec![": young".into()], 2));
-    // A server sweeps with its first entry.
     server.restart().await;
-    server.run(shell(": new")).await;
-    assert_eq!((listed(&server).await, stored()), (vec![": new".into(), ": young".into()], 2));
+    eventually(async || stored(), |stored| *stored == 1).await;
+    assert_eq!(listed(&server).await, [": young"]);
+}
+
+#[tokio::test]
+async fn in_sqlite_the_audit_entries_of_a_quiet_tenant_are_removed_too() {
+    let server = Server::with("[audit]\nretention = '300ms'").await;
+    let store = server.database("coordinator");
+    store.execute_batch("CREATE TABLE gone (tenant TEXT); CREATE TRIGGER note AFTER DELETE ON audit BEGIN INSERT INTO gone VALUES (old.tenant); END").unwrap();
+    server.issue("quiet", Role::Host).await;
+    server.issue("still", Role::Host).await;
+    let gone =
+        async || store.query_row("SELECT count(DISTINCT tenant) FROM gone", [], |row| row.get::<_, i64>(0)).unwrap();
+    eventually(gone, |tenants| *tenants == 2).await;
 }
 
 #[tokio::test]

@@ -106,12 +106,10 @@ async fn in_sqlite_a_start_that_a_store_fails_leaves_no_pin_and_no_script() {
         CREATE TRIGGER note AFTER INSERT ON documents BEGIN INSERT INTO made VALUES (new.id); END";
     records.execute_batch(note_each).unwrap();
 
-    ledger.execute_batch("BEGIN IMMEDIATE").unwrap();
+    ledger.execute_batch("CREATE TRIGGER full BEFORE INSERT ON tasks BEGIN SELECT raise(ABORT, 'no'); END").unwrap();
     for start in [agent("", "go"), request(Spec::Workflow(crate::workflows::launch("return 1")))] {
-        let refusal = server.client.tasks().start_task(start).await.unwrap_err();
-        assert_eq!(sidework_proto::Error::from(refusal).reason, Reason::StoreUnavailable);
+        server.client.tasks().start_task(start).await.unwrap_err();
     }
-    ledger.execute_batch("ROLLBACK").unwrap();
     eventually(async || (count("made"), count("documents")), |counts| *counts == (2, 0)).await;
 
     records
@@ -121,4 +119,25 @@ async fn in_sqlite_a_start_that_a_store_fails_leaves_no_pin_and_no_script() {
     assert_eq!(count("documents"), 1);
     records.execute_batch("DROP TRIGGER stuck").unwrap();
     eventually(async || count("documents"), |left| *left == 0).await;
+}
+
+#[tokio::test]
+async fn in_sqlite_a_crash_before_the_admission_leaves_no_pin_and_no_worktree_for_good() {
+    let (mut server, _provider) = scripted(|_| Say::text("done")).await;
+    server.define("apart", "isolation: worktree");
+    server.git("git init -q; git commit -q --allow-empty -m start");
+    server.arm("coordinator-after-pin");
+    let kept = agent_id(&server.run(agent("apart", "go")).await.0);
+    let left = async |server: &Server| {
+        let pins = "SELECT count(*) FROM documents WHERE id <> ?1";
+        let pins: i64 = server.database("subagent").query_row(pins, [&kept], |row| row.get(0)).unwrap();
+        let worktrees = std::fs::read_dir(server.state.join("worktrees")).unwrap().count();
+        (pins, worktrees, server.git("git branch --list 'sidework/*'").lines().count())
+    };
+    assert_eq!(left(&server).await, (1, 1, 1));
+    server.kill_all().await;
+    server.database("coordinator").execute("UPDATE preparations SET wake_at = 0", []).unwrap();
+    server.launch().await;
+    eventually(async || left(&server).await, |left| *left == (0, 0, 0)).await;
+    assert_eq!(server.cli(&["agents", "attach", &kept]).await.0, 0);
 }

@@ -44,6 +44,7 @@ async fn retry_after_is_obeyed_and_lasting_faults_fail_with_their_cause() {
                 "patient" => Say::text("done"),
                 "broken" => Say::fault(Fault::Status(500, "")),
                 "tomorrow" => Say::fault(Fault::Status(429, "86400")),
+                "spent" => Say::fault(Fault::Refusal(429, "enforced_spend_limit_reached")),
                 "stalled" => Say::stall(),
                 _ => Say::fault(Fault::Status(401, "")),
             }
@@ -55,6 +56,7 @@ async fn retry_after_is_obeyed_and_lasting_faults_fail_with_their_cause() {
         ("broken", 3, "after 3 attempts"),
         ("tomorrow", 1, "86400 s"),
         ("locked", 1, "401"),
+        ("spent", 1, "spend_limit"),
         ("stalled", 3, "stall_timeout"),
     ] {
         let before = provider.count();
@@ -69,6 +71,37 @@ async fn retry_after_is_obeyed_and_lasting_faults_fail_with_their_cause() {
     }
     server.ended(&server.spawn(agent("", "patient")).await.task_id).await;
     assert!(!server.notifications().await.pop().unwrap().text.contains("resume="));
+}
+
+#[tokio::test]
+async fn reasoning_that_the_provider_no_longer_accepts_is_left_out_once() {
+    let refusals =
+        [("anthropic", "Invalid `signature` in `thinking` block"), ("openai-responses", "invalid_encrypted_content")];
+    for (api, refusal) in refusals {
+        let (server, provider) = scripted_with(api, "", move |seen| match seen.step() {
+            0 => Say { thinks: true, ..Say::bash("true") },
+            _ if seen.body.to_string().contains("sealed") || seen.prompt() == "hopeless" => {
+                Say::fault(Fault::Refusal(400, refusal))
+            }
+            _ => Say::text("done"),
+        })
+        .await;
+        assert_eq!(server.run(agent("", "go")).await.1.text, "done", "{api}");
+        assert_has!(server.run(agent("", "hopeless")).await.0.stop_reason, refusal);
+        assert_eq!(provider.count(), 6, "{api}");
+    }
+}
+
+#[tokio::test]
+async fn the_lowest_efforts_fit_anthropic_and_the_highest_have_room_to_think() {
+    let (server, provider) = scripted_with("anthropic", "", |_| Say::text("done")).await;
+    for (effort, level, cap) in [("none", None, 32_000), ("minimal", Some("low"), 32_000), ("max", Some("max"), 64_000)]
+    {
+        let spec = AgentSpec { prompt: "go".into(), effort: effort.into(), ..Default::default() };
+        server.run(request(Spec::Agent(spec))).await;
+        let body = provider.last().body;
+        assert_eq!((body["output_config"]["effort"].as_str(), &body["max_tokens"]), (level, &json!(cap)), "{effort}");
+    }
 }
 
 #[tokio::test]
@@ -92,6 +125,7 @@ async fn a_token_cap_or_a_refusal_is_an_error_that_names_it_and_runs_no_call() {
         for (prompt, reason) in [("long", "max-tokens"), ("rude", "refusal")] {
             let text = server.tool_error("Agent", json!({ "description": "d", "prompt": prompt })).await;
             assert_has!(text, "status: failed", format!("stop_reason: {reason}"), "resume_hint");
+            assert_eq!(text.contains("(Too rude.)"), (api, prompt) == ("anthropic", "rude"), "{text}");
             assert_eq!(server.converse(&field(&text, "agent_id"), "more").await.1.text, "went on");
         }
         assert!(!server.work("ran").exists());

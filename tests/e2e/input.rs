@@ -147,3 +147,33 @@ async fn a_signal_is_not_a_stop() {
     let (task, output) = server.ended(&task_id).await;
     assert!(task.status() == TaskStatus::Completed && output.text.contains("reloaded"));
 }
+
+#[tokio::test]
+async fn the_repeat_of_a_write_that_ended_the_command_succeeds() {
+    let server = Server::start().await;
+    let task_id = server.spawn(with_input("cat")).await.task_id;
+    let write = WriteInputRequest {
+        task_id: task_id.clone(),
+        request_id: "last".into(),
+        data: "a".into(),
+        close: true,
+        ..Default::default()
+    };
+    server.arm("coordinator-after-input");
+    server.client.tasks().write_input(write.clone()).await.unwrap_err();
+    assert_eq!(server.ended(&task_id).await.1.text, "a");
+    server.client.tasks().write_input(write.clone()).await.unwrap();
+    let other = server.client.tasks().write_input(WriteInputRequest { request_id: "late".into(), ..write }).await;
+    assert_eq!(sidework_proto::Error::from(other.unwrap_err()).reason, Reason::WrongState);
+}
+
+#[tokio::test]
+async fn a_line_too_long_for_a_terminal_is_refused_however_it_is_cut() {
+    let server = Server::start().await;
+    let task_id = server.spawn(on_terminal("stty -echo; echo ready; wc -c")).await.task_id;
+    server.printed(&task_id, "ready").await;
+    write(&server, &task_id, "x".repeat(3000), false).await.unwrap();
+    assert_eq!(write(&server, &task_id, "x".repeat(1096), false).await.unwrap_err().reason, Reason::TooLarge);
+    write(&server, &task_id, "x".repeat(1095) + "\n" + &"x".repeat(4095), true).await.unwrap();
+    assert_eq!(server.ended(&task_id).await.1.text, "ready\n8191\n");
+}

@@ -62,6 +62,73 @@ async fn a_start_past_a_limit_of_size_is_refused() {
 }
 
 #[tokio::test]
+async fn a_start_past_a_limit_of_number_or_of_a_total_is_refused() {
+    let (server, _provider) = confined("", |_| Say::text("done")).await;
+    let large = |count: usize| (0..count).map(|index| (format!("V{index}"), "x".repeat(100_000)));
+    let argv = |count| ["true".to_owned()].into_iter().chain(large(count).map(|(_, value)| value)).collect();
+    let Some(Spec::Question(QuestionSpec { items })) = colour().spec else { unreachable!() };
+    let ask = |items| request(Spec::Question(QuestionSpec { items }));
+    let options = (0..5).map(|label| QuestionOption { label: label.to_string(), ..Default::default() }).collect();
+    let meta = format!("export const meta = {{ name: '{}' }}", "x".repeat(256 << 10));
+    let cases = [
+        (command(|spec| (spec.command, spec.argv) = (String::new(), argv(11))), "TOO_LARGE: argv has"),
+        (command(|spec| spec.env = large(6).collect()), "TOO_LARGE: env has"),
+        (
+            command(|spec| spec.terminal = Some(TerminalSize { rows: 1, columns: 1001 })),
+            "columns must be from 1 to 1000",
+        ),
+        (StartTaskRequest { session_id: "a\nb".into(), ..shell("true") }, "INVALID_ARGUMENT: session_id"),
+        (request(Spec::External(ExternalSpec { kind: "x".repeat(33), ..Default::default() })), "32"),
+        (ask(vec![items[0].clone(); 5]), "4"),
+        (ask(vec![QuestionItem { options, ..items[0].clone() }]), "4 options"),
+        (request(Spec::Workflow(WorkflowSpec { script: meta, ..Default::default() })), "longer than 256 KiB"),
+    ];
+    for (start, words) in cases {
+        assert_has!(server.try_run(start).await.unwrap_err(), words);
+    }
+    let opened = rpc!(server, sessions.open_session, OpenSessionRequest { env: large(6).collect() }).await;
+    assert_has!(opened.unwrap_err(), "TOO_LARGE: env has");
+    assert_has!(server.tool_error("Bash", json!({ "command": "true", "timeout": 86_401 })).await, "86400");
+
+    let mut cramped = Server::prepare("");
+    cramped.preamble = "ulimit -s 3000".into();
+    let each_legal = command(|spec| (spec.command, spec.argv, spec.env) = (String::new(), argv(5), large(5).collect()));
+    assert_has!(cramped.launched().await.try_run(each_legal).await.unwrap_err(), "a quarter of `ulimit -s`");
+}
+
+#[tokio::test]
+async fn a_reply_about_large_things_stays_small_and_leaves_none_out() {
+    let server = Server::start().await;
+    let Some(Spec::Question(QuestionSpec { mut items })) = colour().spec else { unreachable!() };
+    items[0].options[0].description = "x".repeat(60_000);
+    let large = request(Spec::Question(QuestionSpec { items }));
+    let asked = join_all((0..70).map(|_| server.spawn(large.clone()))).await;
+    let waited = rpc!(server, tasks.wait_for, WaitForRequest { timeout: millis(0) }).await.unwrap();
+    let reminder = rpc!(server, sessions.get_reminder, GetReminderRequest {}).await.unwrap().text;
+    assert!(waited.running.len() == 70 && prost::Message::encoded_len(&waited) < MIB);
+    assert!(reminder.contains("tasks: 70") && asked.iter().all(|task| reminder.contains(&task.task_id)));
+
+    for session in 0..9 {
+        let env = (0..500).map(|name| (format!("{name:x>1000}"), String::new())).collect();
+        rpc!(server, sessions.open_session, OpenSessionRequest { session_id: session.to_string(), env }).await.unwrap();
+    }
+    let first = rpc!(server, sessions.list_sessions, ListSessionsRequest {}).await.unwrap();
+    assert!(prost::Message::encoded_len(&first) < 4 * MIB);
+    let rest = rpc!(server, sessions.list_sessions, ListSessionsRequest { page_token: first.next_page_token }).await;
+    assert_eq!(first.sessions.len() + rest.unwrap().sessions.len(), 10);
+}
+
+#[tokio::test]
+async fn a_stream_ends_at_its_deadline() {
+    let server = Server::start().await;
+    let mut watch = tonic::Request::new(WatchTasksRequest::default());
+    watch.set_timeout(Duration::from_millis(300));
+    let watched = async { server.client.tasks().watch_tasks(watch).await?.into_inner().message().await };
+    let ended = tokio::time::timeout(PATIENCE, watched).await.unwrap().unwrap_err();
+    assert_eq!(sidework_proto::Error::from(ended).reason, Reason::TimedOut);
+}
+
+#[tokio::test]
 async fn other_calls_past_a_limit_are_refused() {
     let (server, _provider) = confined("[runner]\ncapacity = 1", |_| Say::stall()).await;
     let cat = server

@@ -1,4 +1,4 @@
-//! MCP in both directions: the bridge for a host, and servers for subagents.
+//! The bridge for an MCP host.
 
 use std::process::Stdio;
 
@@ -17,7 +17,7 @@ struct Host {
 }
 
 impl Host {
-    async fn connect(server: &Server, arguments: &[&str], capabilities: Value) -> Host {
+    fn spawn(server: &Server, arguments: &[&str]) -> Host {
         let mut command = tokio::process::Command::from(server.command());
         let mut bridge = command
             .arg("mcp")
@@ -28,7 +28,11 @@ impl Host {
             .kill_on_drop(true)
             .spawn()
             .unwrap();
-        let mut host = Host { lines: BufReader::new(bridge.stdout.take().unwrap()).lines(), bridge, next_id: 100 };
+        Host { lines: BufReader::new(bridge.stdout.take().unwrap()).lines(), bridge, next_id: 100 }
+    }
+
+    async fn connect(server: &Server, arguments: &[&str], capabilities: Value) -> Host {
+        let mut host = Host::spawn(server, arguments);
         host.call("initialize", json!({ "protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": { "name": "test", "version": "1" } })).await;
         host.send(json!({ "method": "notifications/initialized" })).await;
         host
@@ -178,73 +182,29 @@ async fn questions_become_elicitations_and_saved_workflows_prompts() {
 }
 
 #[tokio::test]
-async fn a_subagent_uses_the_mcp_servers_that_its_definition_allows() {
-    // Another sidework's bridge is a real MCP server.
-    let other = Server::start().await;
-    let servers = format!(
-        "[mcp_servers.box]\ncommand = [{:?}, 'mcp', '--state-dir', {:?}]\nenv = {{ GIVEN = 'yes' }}\n[mcp_servers.broken]\ncommand = ['no_such_program_x']",
-        binary(),
-        other.state
-    );
-    let (server, provider) = scripted_with("anthropic", &servers, |seen| {
-        if seen.step() == 0 {
-            Say::call("mcp__box__Bash", json!({ "command": "echo $GIVEN $MOCK_LOGIN" }))
-        } else {
-            Say::text(seen.last())
-        }
-    })
-    .await;
-    let cases = [
-        ("", true),
-        ("tools: mcp__box", true),
-        ("tools: mcp__box__*", true),
-        ("tools: mcp__box__Bash", true),
-        ("tools: mcp__box__Read", false),
-        ("disallowedTools: mcp__box", false),
-        ("disallowedTools: mcp__box__Bash", false),
-    ];
-    for (front_matter, allowed) in cases {
-        server.define("it", front_matter);
-        let text = server.run(agent("it", "go")).await.1.text;
-        assert!(if allowed { text == "yes" } else { text.starts_with("NOT_PERMITTED") }, "{front_matter}: {text}");
-        assert_eq!(provider.last().tools.contains(&"mcp__box__Bash".into()), allowed);
-    }
-    server.define("it", "permissionMode: plan");
-    assert_has!(server.run(agent("it", "go")).await.1.text, "plan mode");
-    assert_has!(server.cli(&["doctor"]).await.1, "ok    MCP server box", "FAULT MCP server broken");
-}
-
-#[tokio::test]
-async fn a_provider_is_offered_only_tools_that_it_accepts() {
-    let (server, provider) =
-        scripted_with("anthropic", "[mcp_servers.odd]\ncommand = ['python3', 'odd.py']", |_| Say::text("done")).await;
-    server.write("odd.py", include_str!("mcp_server.py"));
-    server.define("it", "tools: mcp__odd__find_it");
-    assert_eq!(server.run(agent("it", "go")).await.1.text, "done");
-    let tools = provider.last().body["tools"].as_array().cloned().unwrap();
-    assert_eq!((tools.len(), &tools[0]["input_schema"]), (1, &json!({ "type": "object", "properties": {} })));
-    assert_has!(tools[0]["description"], "First. It must also satisfy anyOf");
-}
-
-#[tokio::test]
-async fn a_result_without_text_is_told_as_what_it_is() {
-    let (server, _provider) = scripted_with("openai", "[mcp_servers.odd]\ncommand = ['python3', 'odd.py']", |seen| {
-        if seen.step() == 0 {
-            Say::call("mcp__odd__find_it", serde_json::from_str(seen.prompt()).unwrap())
-        } else {
-            Say::text(seen.last())
-        }
-    })
-    .await;
-    server.write("odd.py", include_str!("mcp_server.py"));
-    server.define("it", "tools: mcp__odd__find_it");
-    let link = json!({ "type": "resource_link", "uri": "file:///report.csv", "name": "report" });
-    let cases = [
-        (json!({ "content": [link] }), r#"[a link to "report": file:///report.csv]"#),
-        (json!({ "content": [], "structuredContent": { "count": 3 } }), r#"{"count":3}"#),
-        (json!({ "content": [] }), "[no output]"),
-    ];
-    for (result, told) in cases {
-        assert_eq!(server.run(agent("it", &result.to_string())).await.1.text, told);
-    }
+async fn a_host_without_a_handshake_gets_questions_as_interim_results() {
+    let server = Server::start().await;
+    let mut host = Host::spawn(&server, &["--session", "default"]);
+    let meta = json!({
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientInfo": { "name": "test", "version": "1" },
+        "io.modelcontextprotocol/clientCapabilities": { "elicitation": { "form": {} } },
+    });
+    assert_has!(host.call("tools/list", json!({ "_meta": meta })).await, "AskUserQuestion");
+    let mut answer_during = async |name: &str, arguments: Value| {
+        let mut call = json!({ "name": name, "arguments": arguments, "_meta": meta });
+        let interim = host.call("tools/call", call.clone()).await;
+        let (key, form) =
+            interim["inputRequests"].as_object().unwrap_or_else(|| panic!("{interim}")).iter().next().unwrap();
+        assert_eq!((&form["method"], &form["params"]["message"]), (&json!("elicitation/create"), &json!("Colour?")));
+        call["requestState"] = interim["requestState"].clone();
+        call["inputResponses"] = json!({ key: { "action": "accept", "content": { "q1": "Blue" } } });
+        host.call("tools/call", call).await["content"][0]["text"].as_str().unwrap().to_owned()
+    };
+    let options = ["Red", "Blue"].map(|label| json!({ "label": label, "description": "" }));
+    let questions = json!({ "questions": [{ "question": "Colour?", "header": "Colour", "options": options }] });
+    assert_has!(answer_during("AskUserQuestion", questions).await, r#""Colour?":"Blue""#);
+    server.spawn(crate::questions::colour()).await;
+    assert_has!(answer_during("WaitFor", json!({ "timeout": 600 })).await, r#""Colour?":"Blue""#);
+    assert_eq!(server.active().await, []);
 }

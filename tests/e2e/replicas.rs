@@ -4,18 +4,14 @@ use crate::{prelude::*, questions::colour};
 
 const QUICK_BEATS: &str = "[cluster]\nping = '200ms'";
 
-fn store_url(server: &Server) -> String {
-    server.env.iter().find(|(name, _)| name == "SIDEWORK_STORE_URL").expect("set SIDEWORK_TEST_POSTGRES").1.clone()
-}
-
 async fn beside(first: &Server, mut second: Server) -> Server {
-    second.env.push(("SIDEWORK_STORE_URL".into(), store_url(first)));
+    second.env.push(("SIDEWORK_STORE_URL".into(), first.store_url()));
     second.launched().await
 }
 
 async fn psql(server: &Server, sql: &str) {
     let sql = format!("SET search_path TO sidework_coordinator; {sql}");
-    let done = tokio::process::Command::new("psql").args([&store_url(server), "-qc", &sql]).status().await;
+    let done = tokio::process::Command::new("psql").args([&server.store_url(), "-qc", &sql]).status().await;
     assert!(done.unwrap().success());
 }
 

@@ -64,6 +64,8 @@ async fn a_limit_strikes_only_its_own_task_and_is_named_or_the_start_is_refused(
         }
     }
     assert!(server.get(&bystander).await.is_running());
+    let [vast, usual] = [5_000_000, 100].map(|processes| server.try_run(limited("true", 0, processes)));
+    assert_eq!(vast.await.is_ok(), usual.await.is_ok());
 
     let misled = Server::with("[runner]\ncgroup = '.'").await;
     assert_eq!(misled.try_run(limited("true", 1 << 30, 0)).await.unwrap_err().reason, Reason::LimitUnenforceable);
@@ -146,4 +148,16 @@ async fn a_full_disk_refuses_starts_and_loses_no_ending() {
     std::fs::remove_file(disk.join("filler")).unwrap();
     assert_eq!(server.ended(&task_id).await.0.process().unwrap().exit_code, Some(3));
     assert_eq!(server.run(shell("echo hi")).await.1.text, "hi\n");
+}
+
+#[tokio::test]
+async fn a_pipe_that_has_gone_quiet_gives_its_memory_back() {
+    let server = Server::start().await;
+    let burst = "import fcntl, os, time
+size = lambda: fcntl.fcntl(1, fcntl.F_GETPIPE_SZ)
+while size() == 65536: os.write(1, bytes(1 << 20))
+while size() > 65536: time.sleep(0.02)";
+    server.write("burst.py", burst);
+    let task_id = server.spawn(shell("python3 burst.py")).await.task_id;
+    assert_eq!(server.ended(&task_id).await.0.status(), TaskStatus::Completed);
 }

@@ -178,3 +178,16 @@ async fn another_user_works_in_the_workspace_and_reaches_nothing_of_the_runners(
         TaskStatus::Killed
     );
 }
+
+#[tokio::test]
+async fn no_client_starts_a_server_in_the_folder_of_a_single_service() {
+    let server = Server::prepare("").clustered().await;
+    let mut runner = server.join("second", "local", &[]).await;
+    runner.process.kill().await.unwrap();
+    let state = runner.folder.join("state");
+    for command in ["runners", "shutdown"] {
+        let (code, _, said) = server.cli(&["--state-dir", state.to_str().unwrap(), command]).await;
+        assert!(code != 0 && said.contains("no coordinator answers"), "{said}");
+    }
+    assert!(!state.join("coordinator-id").exists());
+}

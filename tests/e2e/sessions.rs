@@ -83,6 +83,19 @@ async fn a_shutdown_stops_all_but_what_is_kept_alive() {
 }
 
 #[tokio::test]
+async fn a_command_that_a_shutdown_stops_just_after_its_caller_left_is_still_notified() {
+    let mut server = Server::with("[tasks]\nlost_caller_grace = '2s'").await;
+    let task_id = tokio::select! {
+        _ = server.run(shell("sleep 120")) => panic!("it does not end"),
+        task = server.first_active("process") => task.task_id,
+    };
+    server.cli(&["shutdown"]).await;
+    server.exited().await;
+    server.launch().await;
+    eventually(async || server.notified().await, |told| *told == [format!("task:{task_id}:killed")]).await;
+}
+
+#[tokio::test]
 async fn an_idle_session_closes_unless_a_stream_is_open() {
     let server = Server::start().await;
     let mut streams = Vec::new();

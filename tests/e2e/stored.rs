@@ -4,6 +4,7 @@ use crate::{prelude::*, workflows};
 
 /// Where a command's record and log lay.
 const IN_FOLDERS: [&str; 2] = ["tasks/ID/record", "tasks/ID/output.log"];
+const IN_ONE_FOLDER: [&str; 2] = ["commands/ID.record", "commands/ID.log"];
 
 macro_rules! stored {
     ($format:literal, $paths:expr) => {
@@ -37,7 +38,12 @@ async fn in_sqlite_the_second_format_opens_whole() {
 
 #[tokio::test]
 async fn in_sqlite_the_third_format_opens_whole() {
-    stored!(3, ["commands/ID.record", "commands/ID.log"]).await;
+    stored!(3, IN_ONE_FOLDER).await;
+}
+
+#[tokio::test]
+async fn in_sqlite_the_fourth_format_opens_whole() {
+    stored!(4, IN_ONE_FOLDER).await;
 }
 
 async fn opens_whole([coordinator, subagent]: [&str; 2], files: [&[u8]; 2], paths: [&str; 2]) -> Server {
@@ -56,6 +62,8 @@ async fn opens_whole([coordinator, subagent]: [&str; 2], files: [&[u8]; 2], path
     for (path, bytes) in paths.into_iter().zip(files) {
         server.write(&format!("../state/{}", path.replace("ID", &command)), bytes);
     }
+    // As a file manager leaves beside the first layout's folders.
+    server.write("../state/tasks/.directory", "");
     server.write("../state/coordinator-id", "coordinator-00000000");
     let server = server.launched().await;
 

@@ -177,7 +177,14 @@ async fn a_killed_keepers_tree_is_swept_before_its_task_is_lost_and_announced_on
 async fn a_start_that_was_acknowledged_before_its_refusal_fails_instead_of_vanishing() {
     let server = Server::start().await;
     signal(server.service_pid("runner").unwrap(), Signal::SIGSTOP);
-    let task = server.spawn(request(Spec::Process(ProcessSpec { cwd: "missing".into(), ..process("true") }))).await;
+    let missing = request(Spec::Process(ProcessSpec { cwd: "missing".into(), ..process("true") }));
+    let start = StartTaskRequest { request_id: "once".into(), ..behind(missing) };
+    let task = server.run(start.clone()).await.0;
+    // The runner was given 10 s, and a repeat does not wait for it again.
+    let mut repeat = tonic::Request::new(start);
+    repeat.set_timeout(Duration::from_secs(9));
+    let repeated = server.client.tasks().start_task(repeat).await.unwrap().into_inner();
+    assert_eq!(repeated.task.unwrap().task_id, task.task_id);
     signal(server.service_pid("runner").unwrap(), Signal::SIGCONT);
     assert_has!(server.ended(&task.task_id).await.0.stop_reason, "BAD_DIRECTORY");
     assert_eq!(server.notified().await.len(), 1);
@@ -278,19 +285,33 @@ async fn a_start_that_arrives_late_runs_nothing_whether_its_task_has_ended_or_be
     assert_eq!(server.read("runs"), "ran\nran\n");
 }
 
+fn damage_record(server: &Server, task_id: &str) {
+    let path = server.state.join(format!("commands/{task_id}.record"));
+    let mut book = std::fs::read(&path).unwrap();
+    let at = book.windows(task_id.len()).position(|bytes| bytes == task_id.as_bytes()).unwrap();
+    book[at + 20] ^= 1;
+    std::fs::write(path, book).unwrap();
+}
+
 #[tokio::test]
-async fn a_command_whose_record_is_damaged_is_lost_and_its_neighbour_is_not() {
+async fn a_running_command_whose_record_is_damaged_is_found_again() {
+    let mut server = Server::start().await;
+    let task = server.spawn(shell("exec sleep 600")).await;
+    server.kill_all().await;
+    damage_record(&server, &task.task_id);
+    server.launch().await;
+    assert!(server.stop(&task.task_id).await.status() == TaskStatus::Killed && !is_alive(task.process().unwrap().pid));
+}
+
+#[tokio::test]
+async fn an_ended_command_whose_record_is_damaged_is_lost_and_its_neighbour_is_not() {
     let mut server = Server::start().await;
     let neighbour = server.run(shell("echo whole")).await.0.task_id;
     let task = server.spawn(shell("exec sleep 600")).await;
     server.kill_all().await;
     signal(task.process().unwrap().pid, Signal::SIGKILL);
     eventually(async || server.processes(), Vec::is_empty).await;
-    let path = server.state.join(format!("commands/{}.record", task.task_id));
-    let mut book = std::fs::read(&path).unwrap();
-    let at = book.windows(task.task_id.len()).position(|bytes| bytes == task.task_id.as_bytes()).unwrap();
-    book[at + 20] ^= 1;
-    std::fs::write(path, book).unwrap();
+    damage_record(&server, &task.task_id);
     server.launch().await;
     let lost = server.ended(&task.task_id).await.0;
     assert!(lost.status() == TaskStatus::Lost && lost.stop_reason.contains("damaged"), "{lost:?}");

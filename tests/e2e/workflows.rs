@@ -85,6 +85,7 @@ async fn sources_have_their_precedence_and_a_faulty_script_starts_nothing() {
         (json!({ "script": "await agent('x')" }), "export const meta"),
         (json!({ "script": "export const meta = { name: n, description: 'd' }" }), "pure literal"),
         (json!({ "script": script("await agent('x')\nconst n: number = 1") }), "at line 3"),
+        (json!({ "script": script("if (args) {\nawait agent('x')\n") }), "at the end of inline"),
         (json!({ "script": script("import fs from 'fs'\nawait agent('x')") }), "at line 2"),
     ];
     for (arguments, cause) in faults {

@@ -85,6 +85,8 @@ pub struct Say {
 pub enum Fault {
     /// With a `Retry-After`, unless that is empty.
     Status(u16, &'static str),
+    /// With this message.
+    Refusal(u16, &'static str),
     TooLong,
     Cut,
     Garbled,
@@ -249,6 +251,7 @@ async fn answer(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap,
         Some(Fault::Status(status, retry_after)) => {
             return error(status, retry_after, &format!("scripted failure for {KEY}"));
         }
+        Some(Fault::Refusal(status, message)) => return error(status, "", message),
         Some(Fault::TooLong) => return error(400, "", "prompt is too long"),
         Some(Fault::Cut) => ending.clear(),
         Some(Fault::Garbled) => opening += "data: {\"broken\n\n",

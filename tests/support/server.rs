@@ -86,6 +86,10 @@ impl Server {
         self
     }
 
+    pub fn store_url(&self) -> String {
+        self.env.iter().find(|(name, _)| name == "SIDEWORK_STORE_URL").expect("set SIDEWORK_TEST_POSTGRES").1.clone()
+    }
+
     pub fn configure(&self, settings: &str) {
         fs::write(self.root.join("config.toml"), settings).unwrap();
     }

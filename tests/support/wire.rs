@@ -209,7 +209,7 @@ fn anthropic_events(say: &Say, id: impl Fn(usize) -> String, input: u64) -> (Vec
         events.push(json!({ "type": "content_block_stop", "index": index }));
     }
     let reason = say.ending(["max_tokens", "refusal", "tool_use", "end_turn"]);
-    let last = json!({ "type": "message_delta", "delta": { "stop_reason": reason }, "usage": { "output_tokens": OUTPUT_TOKENS } });
+    let last = json!({ "type": "message_delta", "delta": { "stop_reason": reason, "stop_details": say.refuses.then(|| json!({ "explanation": "Too rude." })) }, "usage": { "output_tokens": OUTPUT_TOKENS } });
     (events, vec![last, json!({ "type": "message_stop" })])
 }
 

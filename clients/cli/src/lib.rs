@@ -224,7 +224,10 @@ impl Call {
 
 async fn shut_down(target: &Target, keep_tasks: bool) -> Result<u8> {
     let client = match (Client::connect(target).await, target) {
-        (Err(_), Target::Local(_)) => return print::line("No server is running."),
+        (Err(_), Target::Local(_)) => {
+            target.check_not_deployed()?;
+            return print::line("No server is running.");
+        }
         (client, _) => client?,
     };
     client

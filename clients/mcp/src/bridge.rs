@@ -10,6 +10,8 @@ use sidework_client::{
     v1::{stream_tool_response::Event, *},
 };
 
+use crate::questions;
+
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 /// More endings than this wait for the next result.
 const RIDERS: usize = 20;
@@ -35,19 +37,28 @@ fn failed(error: impl ToString) -> ErrorData {
     ErrorData::internal_error(error.to_string(), None)
 }
 
+enum Outcome {
+    Done(Box<CallToolResponse>),
+    /// The call goes on, and the host rejoins it with the person's answers.
+    Asking(model::InputRequiredResult),
+    /// By the host, which also stops its task.
+    Cancelled,
+}
+
 impl Session {
-    /// `None` if the host cancelled the call, which also stops its task.
     async fn call(
         &self,
         request: model::CallToolRequestParams,
         context: &RequestContext<RoleServer>,
-    ) -> Result<Option<CallToolResponse>> {
+    ) -> Result<Outcome> {
         let takes_endings = ["WaitFor", "TaskOutput"].contains(&&*request.name);
+        questions::take_responses(self, request.input_responses.unwrap_or_default()).await?;
+        let request_id = request.request_state.unwrap_or_else(id::unique);
         let request = StreamToolRequest {
             session_id: self.id.clone(),
             name: request.name.into(),
             arguments: request.arguments.map(wire::to_struct),
-            request_id: id::unique(),
+            request_id: request_id.clone(),
             max_wait: Some(time::to_wire(self.max_wait)),
             no_wake: true,
             ..Default::default()
@@ -59,12 +70,16 @@ impl Session {
         while task.is_none() || !context.ct.is_cancelled() {
             tokio::select! {
                 event = events.try_next() => match event?.and_then(|message| message.event) {
-                    Some(Event::Task(started)) => task = Some(started),
+                    Some(Event::Task(started)) => {
+                        if task.insert(started).question().is_some() {
+                            clock.reset_immediately();
+                        }
+                    }
                     Some(Event::Data(data)) => latest = String::from_utf8_lossy(&data[data.len().saturating_sub(200)..]).into(),
-                    Some(Event::Result(result)) if !context.ct.is_cancelled() => return Ok(Some(result)),
+                    Some(Event::Result(result)) if !context.ct.is_cancelled() => return Ok(Outcome::Done(result.into())),
                     Some(Event::Result(result)) => {
                         self.unsent.lock().await.extend(takes_endings.then_some(result.text));
-                        return Ok(None);
+                        return Ok(Outcome::Cancelled);
                     }
                     None => return Err(Reason::Internal.error("the server ended the call early")),
                 },
@@ -73,6 +88,9 @@ impl Session {
                     // By now a call that starts a task has said so, and one that has not can simply be dropped.
                     if context.ct.is_cancelled() {
                         break;
+                    }
+                    if questions::asks_in_results(context) && let Some(forms) = questions::interim_result(self, &request_id).await {
+                        return Ok(Outcome::Asking(forms));
                     }
                     ticks += 1.0;
                     if let Some(token) = context.meta.get_progress_token() {
@@ -93,7 +111,7 @@ impl Session {
             }))
             .await?;
         }
-        Ok(None)
+        Ok(Outcome::Cancelled)
     }
 
     /// What the model has not yet been told. MCP cannot wake it, so these ride on a tool's result.
@@ -157,7 +175,7 @@ impl ServerHandler for Bridge {
         let works = |tool: &Tool| match tool.needs() {
             ToolNeed::Unspecified => true,
             ToolNeed::Provider => listed.has_provider,
-            ToolNeed::Person => crate::questions::can_ask(&context.peer),
+            ToolNeed::Person => questions::can_ask(&context),
         };
         let describe = |tool: Tool| {
             message(
@@ -179,7 +197,11 @@ impl ServerHandler for Bridge {
         request: model::CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<model::CallToolResponse, ErrorData> {
-        let result = self.0.call(request, &context).await.map_err(failed)?.ok_or_else(|| failed("cancelled"))?;
+        let result = match self.0.call(request, &context).await.map_err(failed)? {
+            Outcome::Done(result) => *result,
+            Outcome::Asking(forms) => return Ok(forms.into()),
+            Outcome::Cancelled => return Err(failed("cancelled")),
+        };
         // Endings that cannot be fetched now stay for the next result.
         let texts = [result.text].into_iter().chain(self.0.take_news().await.unwrap_or_default());
         let content = texts.map(model::ContentBlock::text).collect();

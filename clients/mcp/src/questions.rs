@@ -5,8 +5,8 @@ use std::{collections::HashMap, time::Duration};
 use futures::StreamExt;
 use rmcp::{
     Peer, RoleServer,
-    model::{ClientResult, ElicitRequest, ElicitationAction},
-    service::ElicitationMode,
+    model::{ClientResult, ElicitRequest, ElicitResult, ElicitationAction, InputRequiredResult, InputResponses},
+    service::{ElicitationMode, RequestContext},
 };
 use serde_json::{Map, Value, json};
 use sidework_client::{Client, Reason, call, id, v1::*};
@@ -14,14 +14,56 @@ use tokio::sync::oneshot;
 
 use crate::bridge::{Session, message};
 
-pub fn can_ask(peer: &Peer<RoleServer>) -> bool {
+/// The host made a handshake, so it can be sent a form at any time.
+fn takes_requests(peer: &Peer<RoleServer>) -> bool {
     peer.supported_elicitation_modes().contains(&ElicitationMode::Form)
+}
+
+/// Without a handshake a form can only be a call's interim result, which the host answers by repeating the call.
+pub fn asks_in_results(context: &RequestContext<RoleServer>) -> bool {
+    let elicitation = context.client_capabilities().and_then(|capabilities| capabilities.elicitation);
+    !takes_requests(&context.peer) && elicitation.is_some_and(|elicitation| elicitation.supports_form())
+}
+
+pub fn can_ask(context: &RequestContext<RoleServer>) -> bool {
+    takes_requests(&context.peer) || asks_in_results(context)
+}
+
+async fn pending(session: &Session) -> sidework_client::Result<Vec<Task>> {
+    let (client, request) =
+        (&session.client, ListQuestionsRequest { session_id: session.id.clone(), ..Default::default() });
+    Ok(call!(client.questions.list_questions(request)).await?.questions)
+}
+
+/// The forms of the session's pending questions, if it has any. `request_id` comes back with the answers.
+pub async fn interim_result(session: &Session, request_id: &str) -> Option<InputRequiredResult> {
+    let entry =
+        |task: &Task| (task.task_id.clone(), json!({ "method": "elicitation/create", "params": form(items(task)) }));
+    let forms: Map<_, _> = pending(session).await.ok().filter(|tasks| !tasks.is_empty())?.iter().map(entry).collect();
+    message(json!({ "resultType": "input_required", "inputRequests": forms, "requestState": request_id })).ok()
+}
+
+pub async fn take_responses(session: &Session, responses: InputResponses) -> sidework_client::Result<()> {
+    for (task_id, response) in responses {
+        let (client, request) = (&session.client, GetTaskRequest { task_id, ..Default::default() });
+        let task = call!(client.tasks.get_task(request)).await?.task.unwrap_or_default();
+        match settle(client, task, serde_json::from_value(response).ok()).await {
+            // It has been settled elsewhere meanwhile.
+            Err(error) if error.reason == Reason::WrongState => {}
+            settled => settled?,
+        }
+    }
+    Ok(())
+}
+
+fn items(task: &Task) -> &[QuestionItem] {
+    task.question().map_or(&[], |question| &question.items)
 }
 
 /// Never returns. Where the host cannot ask, questions wait for `sidework answer`.
 pub async fn relay(session: &Session, peer: &Peer<RoleServer>) {
     let (patient, mut asked) = (session.client.clone().with_patience(Duration::MAX), HashMap::new());
-    while can_ask(peer) {
+    while takes_requests(peer) {
         let request = WatchQuestionsRequest { session_id: session.id.clone(), all_sessions: false };
         let open = async |client: Client, request| client.questions().watch_questions(request).await;
         let mut changes = Box::pin(patient.resume(request, open, |_, _| false));
@@ -90,9 +132,7 @@ async fn ask(
     task: Task,
     ended: oneshot::Receiver<()>,
 ) -> sidework_client::Result<()> {
-    let items = task.question().map(|question| question.items.clone()).unwrap_or_default();
-    let request = message(form(&items)).map_err(|error| Reason::Internal.error(error))?;
-    let (task_id, request_id) = (task.task_id, id::unique());
+    let request = message(form(items(&task))).map_err(|error| Reason::Internal.error(error))?;
     let response = match peer.send_cancellable_request(ElicitRequest::new(request).into(), Default::default()).await {
         Ok(mut shown) => tokio::select! {
             response = &mut shown.rx => response.ok().and_then(Result::ok),
@@ -100,9 +140,15 @@ async fn ask(
         },
         Err(_) => None,
     };
+    let response = if let Some(ClientResult::ElicitResult(response)) = response { Some(response) } else { None };
+    settle(&client, task, response).await
+}
+
+async fn settle(client: &Client, task: Task, response: Option<ElicitResult>) -> sidework_client::Result<()> {
+    let (task_id, request_id) = (task.task_id.clone(), id::unique());
     match response {
-        Some(ClientResult::ElicitResult(response)) if response.action == ElicitationAction::Accept => {
-            let answers = answers(&items, &response.content.unwrap_or_default());
+        Some(response) if response.action == ElicitationAction::Accept => {
+            let answers = answers(items(&task), &response.content.unwrap_or_default());
             call!(client.questions.answer_question(AnswerQuestionRequest {
                 task_id,
                 request_id,
@@ -112,7 +158,7 @@ async fn ask(
             .await
             .map(drop)
         }
-        Some(ClientResult::ElicitResult(_)) => call!(client.questions.dismiss_question(DismissQuestionRequest {
+        Some(_) => call!(client.questions.dismiss_question(DismissQuestionRequest {
             task_id,
             request_id,
             ..Default::default()
@@ -120,7 +166,7 @@ async fn ask(
         .await
         .map(drop),
         // A failure to ask is not the person's answer.
-        _ => {
+        None => {
             let reason = "the host could not put the question to the user".into();
             call!(client.tasks.stop_task(StopTaskRequest { task_id, reason, ..Default::default() })).await.map(drop)
         }

@@ -13,7 +13,7 @@ use sidework_proto::{
     Reason, Result,
     error::root_cause,
     fail,
-    transport::{connect_unix, tuned, unix_channel_from},
+    transport::{SINGLE_SERVICE, connect_unix, tuned, unix_channel_from},
 };
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
@@ -38,6 +38,11 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// Pings find a server that froze or vanished in the middle of a call.
+fn watchful(endpoint: Endpoint) -> Endpoint {
+    tuned(endpoint).http2_keep_alive_interval(Duration::from_secs(30))
+}
+
 /// `SIDEWORK_STATE_DIR`, or `sidework` in the user's state folder.
 pub fn default_state_dir() -> PathBuf {
     let states = || {
@@ -55,6 +60,19 @@ impl Target {
             None => Target::Local(state_dir),
         }
     }
+
+    /// For when no server answers. A whole new one in a single service's folder would pass for the deployment.
+    pub fn check_not_deployed(&self) -> Result<()> {
+        match self {
+            Target::Local(state_dir) if state_dir.join(SINGLE_SERVICE).exists() => fail!(
+                Unavailable,
+                "no coordinator answers in {}, which `sidework serve SERVICE` uses; start one, or set SIDEWORK_ADDR. \
+                 A runner or a subagent service is ended with SIGTERM",
+                state_dir.display()
+            ),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Client {
@@ -62,7 +80,7 @@ impl Client {
     pub async fn connect(target: &Target) -> Result<Client> {
         match target {
             Target::Local(state_dir) => match connect_unix(&state_dir.join(SOCKET)).await {
-                Ok(first) => Ok(Client::new(unix_channel_from(Some(first), state_dir.join(SOCKET)))),
+                Ok(first) => Ok(Client::new(unix_channel_from(watchful, Some(first), state_dir.join(SOCKET)))),
                 Err(error) => fail!(Unavailable, "no server answers in {}: {error}", state_dir.display()),
             },
             Target::Remote { address, token } => {
@@ -91,9 +109,7 @@ impl Client {
             };
             endpoint = endpoint.tls_config(tls).map_err(|error| unusable(root_cause(&error)))?;
         }
-        // Pings find a server that vanished in the middle of a long wait.
-        let endpoint = tuned(endpoint).connect_timeout(CONNECTING).http2_keep_alive_interval(Duration::from_secs(30));
-        let channel = endpoint.connect().await.map_err(|error| {
+        let channel = watchful(endpoint).connect_timeout(CONNECTING).connect().await.map_err(|error| {
             Reason::Unavailable.error(format_args!("no server answers at {address}: {}", root_cause(&error)))
         })?;
         Client { plaintext, ..Client::new(channel) }.with_header("authorization", &format!("Bearer {}", token.trim()))
@@ -103,6 +119,7 @@ impl Client {
     pub async fn connect_or_start(target: &Target, program: &Path) -> Result<Client> {
         let connected = Client::connect(target).await;
         let (Err(_), Target::Local(state_dir)) = (&connected, target) else { return connected };
+        target.check_not_deployed()?;
         let failed = |error: std::io::Error| {
             Reason::Unavailable.error(format_args!("cannot start a server in {}: {error}", state_dir.display()))
         };
@@ -167,4 +184,20 @@ fn spawn_server(state_dir: &Path, program: &Path) -> std::io::Result<File> {
     };
     command.spawn()?.wait()?;
     Ok(reader)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_server_that_listens_and_never_answers_is_not_waited_for() {
+        let folder = tempfile::tempdir().unwrap();
+        let _frozen = std::os::unix::net::UnixListener::bind(folder.path().join(SOCKET)).unwrap();
+        let client = Client::connect(&Target::Local(folder.path().into())).await.unwrap();
+        assert_eq!(tokio::time::timeout(STARTUP, client.is_whole()).await, Ok(false));
+        let call = crate::call!(client.tasks.list_tasks(crate::v1::ListTasksRequest::default()));
+        let gave_up = tokio::time::timeout(Duration::from_secs(120), call).await.unwrap();
+        assert_eq!(gave_up.unwrap_err().reason, Reason::Unavailable);
+    }
 }

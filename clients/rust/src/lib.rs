@@ -7,11 +7,12 @@ mod connect;
 mod notifications;
 mod tasks;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use connect::{Target, default_state_dir};
 pub use sidework_proto::{DESCRIPTORS, Error, Reason, Result, env::inheritable as local_env, id, json, time, v1};
 use sidework_proto::{transport::MAX_MESSAGE, v1::*};
+use tokio::time::Instant;
 use tonic::{
     Request, Response, Status,
     metadata::AsciiMetadataValue,
@@ -123,8 +124,10 @@ impl Outage {
     /// Pauses if trying again makes sense, and else gives the error back.
     pub async fn endure(&mut self, error: impl Into<Error>) -> Result<()> {
         let mut error: Error = error.into();
-        // A try that lasted longer than the server waits for its own parts had got through, so this is a new outage.
-        if std::mem::replace(&mut self.last_failure, Instant::now()).elapsed() > Duration::from_secs(15) {
+        // A try that lasted longer than its failure takes to show had got through, so this is a new outage.
+        let was_silence = error.reason == Reason::StoreUnavailable || error.message.contains("timed out");
+        let slowest_failure = Duration::from_secs(if was_silence { 90 } else { 15 });
+        if std::mem::replace(&mut self.last_failure, Instant::now()).elapsed() > slowest_failure {
             self.began = None;
         }
         let lasted = self.began.get_or_insert_with(Instant::now).elapsed();

@@ -23,8 +23,9 @@ export class Outage {
   /** Pauses if trying again makes sense, and else throws. */
   async endure(error: unknown): Promise<void> {
     const now = performance.now();
-    // A try that lasted longer than the server waits for its own parts had got through, so this is a new outage.
-    if (now - this.#lastFailure > 15_000 && !(error instanceof NotSentError)) this.#began = undefined;
+    // A try that lasted longer than its failure takes to show had got through, so this is a new outage.
+    const slowest = error instanceof SideworkError && error.reason === "STORE_UNAVAILABLE" ? 90_000 : 15_000;
+    if (now - this.#lastFailure > slowest && !(error instanceof NotSentError)) this.#began = undefined;
     this.#lastFailure = now;
     const lasted = now - (this.#began ??= now);
     if (!(error instanceof SideworkError) || error.code !== status.UNAVAILABLE || lasted >= this.patienceMs)

@@ -1,11 +1,15 @@
 //! The gRPC services: each call is matched with the access that it needs and with its handler.
 
-use std::{sync::Arc, task::Poll, time::Instant};
+use std::{
+    sync::Arc,
+    task::Poll,
+    time::{Duration, Instant},
+};
 
 use futures::{FutureExt, Stream, StreamExt};
-use sidework_proto::{Result, transport::MAX_MESSAGE, v1::*};
+use sidework_proto::{Reason, Result, transport::MAX_MESSAGE, v1::*};
 use sidework_serving::{Reply, Streamed, reply, reply_stream};
-use tonic::{Request, service::Routes};
+use tonic::{Request, metadata::MetadataMap, service::Routes};
 
 use crate::{
     Coordinator,
@@ -23,8 +27,33 @@ fn answer<T>(call: &'static str, began: Instant, result: Result<T>) -> Result<T>
     result
 }
 
-fn while_valid<T>(identity: Arc<Identity>, items: impl Stream<Item = Result<T>>) -> impl Stream<Item = Result<T>> {
-    let (mut items, mut ended) = (Box::pin(items), Box::pin(async move { identity.ended().await }).fuse());
+/// tonic holds a call to its deadline only until the answer begins, which for a stream is at once.
+fn time_allowed(metadata: &MetadataMap) -> Option<Duration> {
+    let timeout = metadata.get("grpc-timeout")?.to_str().ok()?;
+    let (amount, unit) = timeout.split_at_checked(timeout.len().checked_sub(1)?)?;
+    let units = [
+        ("H", 3_600_000_000_000),
+        ("M", 60_000_000_000),
+        ("S", 1_000_000_000),
+        ("m", 1_000_000),
+        ("u", 1000),
+        ("n", 1),
+    ];
+    Duration::from_nanos(units.iter().find(|(name, _)| *name == unit)?.1).checked_mul(amount.parse().ok()?)
+}
+
+/// Ends a stream when its token is revoked or its deadline has passed.
+fn while_valid<T>(
+    identity: Arc<Identity>,
+    allowed: Option<Duration>,
+    items: impl Stream<Item = Result<T>>,
+) -> impl Stream<Item = Result<T>> {
+    let ended = async move {
+        let Some(allowed) = allowed else { return identity.ended().await };
+        let late = |_| Reason::TimedOut.error("the call's deadline has passed");
+        tokio::time::timeout(allowed, identity.ended()).await.unwrap_or_else(late)
+    };
+    let (mut items, mut ended) = (Box::pin(items), Box::pin(ended).fuse());
     futures::stream::poll_fn(move |context| match ended.poll_unpin(context) {
         Poll::Ready(error) => Poll::Ready(Some(Err(error))),
         Poll::Pending => items.poll_next_unpin(context),
@@ -63,9 +92,10 @@ macro_rules! services {
 
             async fn $stream_call(self: Arc<Self>, request: Request<$stream_request>) -> Reply<Self::$stream> {
                 let (began, (metadata, call, request)) = (Instant::now(), request.into_parts());
+                let allowed = time_allowed(&metadata);
                 let caller = Caller::of(self, Need::$stream_need, call, metadata, &request.session_id).await;
                 let caller = answer(stringify!($stream_call), began, caller)?;
-                reply_stream(while_valid(caller.identity.clone(), $stream_handler(caller, request)))
+                reply_stream(while_valid(caller.identity.clone(), allowed, $stream_handler(caller, request)))
             })*
         })*
     };

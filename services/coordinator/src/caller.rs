@@ -26,15 +26,10 @@ pub struct Caller {
     pub identity: Arc<Identity>,
     pub role: Role,
     pub session: SessionKey,
-    /// Set when the subagent service calls in the name of an agent or a workflow.
-    pub acting: Option<Arc<Acting>>,
+    /// The turn or the run in whose name the subagent service calls, as it was when the call began.
+    pub acting: Option<Arc<TaskRow>>,
     traceparent: Option<Arc<str>>,
     _presence: Option<Arc<Presence>>,
-}
-
-pub struct Acting {
-    /// As it was when the call began.
-    pub task: TaskRow,
 }
 
 /// Keeps a session from counting as idle.
@@ -42,7 +37,7 @@ pub struct Presence(Arc<Coordinator>, SessionKey);
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        self.0.hub.call_closed(&self.1);
+        self.0.hub.activity.call_closed(&self.1);
     }
 }
 
@@ -70,7 +65,7 @@ impl Caller {
                 .coordinator
                 .transact(move |ledger| claims::held(ledger.peek_task(&task_id)?, &task_id, epoch))
                 .await?;
-            (caller.session, caller.acting) = (task.session.clone(), Some(Arc::new(Acting { task })));
+            (caller.session, caller.acting) = (task.session.clone(), Some(Arc::new(task)));
         }
         caller._presence = caller.be_present(&caller.session).map(Arc::new);
         Ok(caller)
@@ -79,7 +74,7 @@ impl Caller {
     /// Only a host's calls count: a session is idle when its host has gone, however busy its agents are.
     pub fn be_present(&self, session: &SessionKey) -> Option<Presence> {
         self.role.is_host().then(|| {
-            self.coordinator.hub.call_opened(session);
+            self.coordinator.hub.activity.call_opened(session);
             Presence(self.coordinator.clone(), session.clone())
         })
     }
@@ -90,7 +85,7 @@ impl Caller {
 
     /// Empty for the host.
     pub fn owner(&self) -> &str {
-        self.acting.as_ref().map_or("", |acting| acting.task.actor())
+        self.acting.as_ref().map_or("", |acting| acting.actor())
     }
 
     pub fn actor(&self) -> Actor {
@@ -98,11 +93,11 @@ impl Caller {
     }
 
     pub fn rights(&self) -> Option<&Rights> {
-        self.acting.as_ref()?.task.facts.rights.as_ref()
+        self.acting.as_ref()?.facts.rights.as_ref()
     }
 
     pub fn is_workflow(&self) -> bool {
-        self.acting.as_ref().is_some_and(|acting| acting.task.task.kind == kinds::WORKFLOW)
+        self.acting.as_ref().is_some_and(|acting| acting.task.kind == kinds::WORKFLOW)
     }
 
     /// Whether the task's ending is this caller's to take. An operator only looks on.
@@ -113,7 +108,7 @@ impl Caller {
     /// Where the span of a task that it starts goes.
     pub fn trace(&self) -> Place {
         match &self.acting {
-            Some(acting) => Place::under_task(&acting.task.task.trace_id, acting.task.id()),
+            Some(acting) => Place::under_task(&acting.task.trace_id, acting.id()),
             None => Place::of_call(self.traceparent.as_deref()),
         }
     }

@@ -16,7 +16,7 @@ use sidework_proto::{
 use sidework_serving::topics::{Subscription, Topics};
 use tokio::sync::{Notify, broadcast, watch};
 
-use crate::ledger::{sessions::SessionKey, task_row::TaskRow};
+use crate::{activity::Activities, ledger::task_row::TaskRow, timers::Alarm};
 
 /// How far a `WatchTasks` reader may fall behind.
 const BACKLOG: usize = 4096;
@@ -34,52 +34,17 @@ pub struct Hub {
     /// The stored runners have changed.
     pub roster: Notify,
     pub alarm: Alarm,
+    pub activity: Activities,
     /// The tasks that are on their way into the store.
     expected: Topics<()>,
     /// By task id: the owner's calls that will deliver its ending.
     attendants: Mutex<HashMap<String, usize>>,
-    activity: Mutex<HashMap<SessionKey, Activity>>,
     /// With a shared store: the time between beats, and when the last one was stored.
     beats: Option<(Millis, AtomicI64)>,
     steady_since: AtomicI64,
     /// The versions of the tasks last published, in two generations. A shared store's commits come in any order.
     versions: Mutex<[HashMap<String, i64>; 2]>,
     shutting_down: AtomicBool,
-}
-
-#[derive(Default)]
-struct Activity {
-    open_calls: usize,
-    last_call: Millis,
-    /// With one, the entry outlasts its calls.
-    idle_timeout: Millis,
-    /// Other replicas take it to be active until then.
-    shared_until: Millis,
-}
-
-/// The earliest wake time that the timer loop knows of.
-pub struct Alarm {
-    at: AtomicI64,
-    moved: Notify,
-}
-
-impl Alarm {
-    pub fn set(&self, at: Millis) {
-        if at < self.at.fetch_min(at, Ordering::Relaxed) {
-            self.moved.notify_one();
-        }
-    }
-
-    /// Waits for the time that was set, and clears it.
-    pub async fn ring(&self) {
-        loop {
-            match self.at.load(Ordering::Relaxed).saturating_sub(time::now()) {
-                ..=0 => return self.at.store(Millis::MAX, Ordering::Relaxed),
-                // Sleeping stands still while the machine is suspended, and the clock may be set.
-                left => drop(tokio::time::timeout(time::span(left.min(600_000)), self.moved.notified()).await),
-            }
-        }
-    }
 }
 
 impl Hub {
@@ -90,10 +55,10 @@ impl Hub {
             inboxes: Topics::default(),
             changes: broadcast::Sender::new(BACKLOG),
             offers: watch::Sender::new(()),
-            alarm: Alarm { at: AtomicI64::new(0), moved: Notify::new() },
+            alarm: Alarm::default(),
             expected: Topics::default(),
             attendants: Mutex::default(),
-            activity: Mutex::default(),
+            activity: Activities::default(),
             roster: Notify::new(),
             gaps: watch::Sender::new(()),
             beats: ping.map(|ping| (ping, AtomicI64::new(time::now()))),
@@ -150,35 +115,6 @@ impl Hub {
         self.attendants.lock().contains_key(task_id)
     }
 
-    pub fn call_opened(&self, session: &SessionKey) {
-        self.note_activity(session.clone(), |activity| activity.open_calls += 1);
-    }
-
-    pub fn call_closed(&self, session: &SessionKey) {
-        self.note_activity(session.clone(), |activity| {
-            (activity.open_calls, activity.last_call) = (activity.open_calls - 1, time::now());
-        });
-    }
-
-    pub fn track_activity(&self, session: SessionKey, idle_timeout: Millis) {
-        self.note_activity(session, |activity| activity.idle_timeout = idle_timeout);
-    }
-
-    /// The sessions that other replicas might soon close wrongly, each with a time to vouch for. It lies ahead,
-    /// so that a busy session costs a few writes in each timeout.
-    pub fn unshared_activity(&self, now: Millis) -> Vec<(SessionKey, Millis)> {
-        let unshared = |(session, activity): (&SessionKey, &Activity)| {
-            let last = if activity.open_calls > 0 { now } else { activity.last_call };
-            (activity.idle_timeout > 0 && last > activity.shared_until)
-                .then(|| (session.clone(), last + activity.idle_timeout / 8))
-        };
-        self.activity.lock().iter().filter_map(unshared).collect()
-    }
-
-    pub fn activity_shared(&self, session: SessionKey, until: Millis) {
-        self.note_activity(session, |activity| activity.shared_until = until);
-    }
-
     /// Since when this replica has been running and has had its store. Nobody is blamed for a silence before that.
     pub fn steady_since(&self, now: Millis) -> Millis {
         let overdue = self.beats.as_ref().is_some_and(|(ping, last)| now - last.load(Ordering::Relaxed) > 2 * ping);
@@ -188,23 +124,6 @@ impl Hub {
     pub fn note_beat(&self, now: Millis) {
         self.steady_since.store(self.steady_since(now), Ordering::Relaxed);
         self.beats.iter().for_each(|(_, last)| last.store(now, Ordering::Relaxed));
-    }
-
-    /// No call could be made while the server was down, so that time does not count as idle.
-    pub fn last_active(&self, session: &SessionKey, now: Millis) -> Millis {
-        match self.activity.lock().get(session) {
-            Some(activity) if activity.open_calls > 0 => now,
-            activity => activity.map_or(0, |activity| activity.last_call).max(self.steady_since(now)),
-        }
-    }
-
-    fn note_activity(&self, session: SessionKey, change: impl FnOnce(&mut Activity)) {
-        let mut sessions = self.activity.lock();
-        let activity = sessions.entry(session.clone()).or_default();
-        change(activity);
-        if activity.open_calls == 0 && activity.idle_timeout == 0 {
-            sessions.remove(&session);
-        }
     }
 
     pub fn begin_shutdown(&self) {

@@ -4,6 +4,7 @@
 //! which asks `lifecycle` what happens next.
 
 mod access;
+mod activity;
 mod api;
 mod caller;
 mod calls;

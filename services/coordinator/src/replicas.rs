@@ -89,7 +89,7 @@ fn hear(coordinator: &Arc<Coordinator>, news: News) {
         News::Stop(task_id) => or_doubt(coordinator, coordinator.transact(move |ledger| ledger.repeat_order(&task_id))),
         News::Inbox(session) => hub.inboxes.publish(&session, || ()),
         News::Offer => hub.offers.send_replace(()),
-        News::IdleTimeout(session, timeout) => hub.track_activity(SessionKey::stored(session), timeout),
+        News::IdleTimeout(session, timeout) => hub.activity.track(SessionKey::stored(session), timeout),
         News::Runners => hub.roster.notify_one(),
         News::Tokens => {
             let own = coordinator.clone();
@@ -166,10 +166,10 @@ async fn keep_beating(coordinator: Arc<Coordinator>) {
         }
         // Timers that other replicas stored.
         hub.alarm.set(now);
-        for (session, until) in hub.unshared_activity(now) {
+        for (session, until) in hub.activity.unshared(now) {
             let (own, key) = (coordinator.clone(), session.clone());
             let shared = coordinator.transact(move |ledger| ledger.share_activity(&key, until));
-            tokio::spawn(async move { shared.await.map(|()| own.hub.activity_shared(session, until)) });
+            tokio::spawn(async move { shared.await.map(|()| own.hub.activity.shared(session, until)) });
         }
     }
 }

@@ -56,7 +56,7 @@ pub struct Runners {
 }
 
 pub fn unreachable(runner: &str) -> Error {
-    crate::peers::unreachable(&if runner.contains('-') { format!("runner {runner}") } else { "runner".into() })
+    crate::peers::unreachable(&format!("runner {runner}"))
 }
 
 impl Runners {

@@ -1,10 +1,13 @@
 //! Fires what is due. Every timer is a wake time in the store, so none is lost in a restart.
 
+mod alarm;
+mod audit;
 mod cleanup;
 
 use std::{sync::Arc, time::Duration};
 
-pub use cleanup::delete;
+pub use alarm::Alarm;
+pub use cleanup::{delete, discard};
 use futures::future::join_all;
 use sidework_proto::{Result, time::Millis};
 
@@ -18,6 +21,7 @@ use crate::{
 const RETRY: Millis = 10_000;
 
 pub async fn run(coordinator: Arc<Coordinator>) {
+    tokio::spawn(audit::expire(coordinator.clone()));
     // A command that ended while the server was down must not be timed out for that.
     let _ =
         tokio::time::timeout(Duration::from_secs(3), coordinator.runners.caught_up.subscribe().wait_for(|done| *done))
@@ -60,6 +64,10 @@ async fn fire(coordinator: &Arc<Coordinator>) -> Result<Option<Millis>> {
     }
     for id in coordinator.transact(|ledger| ledger.due("runners")).await? {
         tick_runner(coordinator, id).await?;
+    }
+    for id in coordinator.transact(|ledger| ledger.due("preparations")).await? {
+        tokio::spawn(discard(coordinator.clone(), id.clone()));
+        coordinator.transact(move |ledger| ledger.snooze("preparations", &id, RETRY)).await?;
     }
     coordinator.transact(|ledger| ledger.expire_replies().and_then(|()| ledger.next_wake())).await
 }

@@ -98,13 +98,17 @@ impl Command<'_> {
             if self.kill_at.is_some_and(|(at, _)| at <= now) {
                 self.kill();
             }
+            self.streams.shrink_if_quiet(now);
             self.report(now);
             self.sleep(now);
         }
     }
 
     fn sleep(&mut self, now: Instant) {
-        let wake_at = [self.report_at, self.ends_at(), self.kill_at.map(|(at, _)| at)].into_iter().flatten().min();
+        let wake_at = [self.report_at, self.ends_at(), self.kill_at.map(|(at, _)| at), self.streams.busy_until]
+            .into_iter()
+            .flatten()
+            .min();
         let (link, read) = (&self.keeper.link, |source| (source, Want::Read));
         let sources = [
             self.streams.output(0).map(read),
@@ -239,6 +243,7 @@ impl Command<'_> {
             sys::trim_heap();
         }
         if let Some(errno) = self.streams.feed() {
+            self.log.record.last_input = self.streams.last_taken();
             self.keeper.link.send(Report::InputResult(errno));
         }
         if self.watched.take_if(|length| self.log.total() > *length).is_some() {

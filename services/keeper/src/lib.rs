@@ -18,7 +18,7 @@ use nix::sys::{
 };
 pub use nursery::run_nursery;
 use sidework_proto::keeper::{ProcessId, Record, Spawn, record::Ending, report::Report};
-use sidework_taskdir::{COMMANDS, Files, KEEPERS, Stock, Writer, keeper_name, keeper_socket, refusal};
+use sidework_taskdir::{COMMANDS, Files, KEEPERS, Writer, keeper_name, keeper_socket, refusal};
 
 use crate::{command::Command, link::Link};
 
@@ -49,12 +49,12 @@ impl Keeper {
         while let Some(spawn) = self.link.await_spawn() {
             self.keep(spawn);
         }
-        self.stock().remove();
+        let _ = self.stock().remove();
         let _ = fs::remove_file(keeper_socket(&self.id));
     }
 
-    fn stock(&self) -> Stock {
-        Stock::new(Path::new(KEEPERS), &keeper_name(&self.id))
+    fn stock(&self) -> Files {
+        Files::new(Path::new(KEEPERS), &keeper_name(&self.id))
     }
 
     fn keep(&mut self, spawn: Spawn) {

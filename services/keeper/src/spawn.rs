@@ -91,13 +91,16 @@ fn candidates(order: &Spawn) -> Vec<Vec<u8>> {
 fn explain(order: &Spawn, step: Step, error: &io::Error) -> sidework_proto::Error {
     let shown = |text: &str| text[..text.floor_char_boundary(500)].to_owned();
     match step {
-        Step::Cgroup => Reason::LimitUnenforceable.error(format_args!("cannot enter the task's cgroup: {error}")),
+        Step::Cgroup => Reason::LimitUnenforceable.error(format_args!("cannot enter the task's cgroup: {error}; run the runner in a child of runner.cgroup")),
         Step::Streams => sidework_taskdir::refusal("connect the command's streams", error),
         Step::User => Reason::SpawnFailed.error(format_args!("cannot become runner.user: {error}")),
         Step::Folder => Reason::BadDirectory.error(format_args!(
             "cannot work in {:?}: {error}; give a folder that exists on the runner",
             shown(&order.cwd)
         )),
+        Step::Exec if error.kind() == io::ErrorKind::ArgumentListTooLong => Reason::SpawnFailed.error(
+            "its arguments and its whole environment together pass Linux's limit, a quarter of `ulimit -s`; pass data in a file",
+        ),
         Step::Exec => Reason::SpawnFailed.error(format_args!("cannot run {:?}: {error}", shown(&order.program))),
     }
 }

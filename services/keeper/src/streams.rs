@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -20,11 +21,14 @@ use crate::{spawn::ChildEnds, sys};
 
 /// A new pipe's size. One that fills it at a stroke is busy.
 const PIPE_BYTES: usize = 64 << 10;
+const BUSY_FOR: Duration = Duration::from_secs(1);
 /// A terminal that is editing a line drops the rest of it in silence.
 const LONGEST_LINE: usize = 4095;
 /// Four times the chunks of the largest write.
 const REMEMBERED_INPUTS: usize = 1024;
+const CTRL_C: u8 = 3;
 const CTRL_D: u8 = 4;
+const CTRL_U: u8 = 21;
 
 #[derive(Default)]
 pub struct Streams {
@@ -39,7 +43,10 @@ pub struct Streams {
     child_side: Option<OwnedFd>,
     /// The last input did not end its line.
     mid_line: bool,
-    grown: bool,
+    /// How much of that line the terminal holds for editing.
+    line_length: usize,
+    /// While a pipe is grown: when it will count as quiet again.
+    pub busy_until: Option<Instant>,
     buffer: Vec<u8>,
 }
 
@@ -109,12 +116,21 @@ impl Streams {
             // A terminal that nobody has open any more gives EIO.
             Ok(0) | Err(_) => self.outputs[stream] = None,
             // Pipe memory has a quota for each user, so only a busy pipe grows, and a refusal is fine.
-            Ok(PIPE_BYTES..) if !std::mem::replace(&mut self.grown, true) => {
+            Ok(PIPE_BYTES..) if self.busy_until.replace(Instant::now() + BUSY_FOR).is_none() => {
                 let _ = fcntl(source, FcntlArg::F_SETPIPE_SZ(1 << 20));
             }
             Ok(_) => {}
         }
         moved.is_ok_and(|size| size > 0)
+    }
+
+    /// Gives the quota back. A pipe that is too full for that will be found busy again.
+    pub fn shrink_if_quiet(&mut self, now: Instant) {
+        if self.busy_until.take_if(|until| *until <= now).is_some() {
+            for pipe in self.outputs.iter().flatten() {
+                let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES as i32));
+            }
+        }
     }
 
     /// Takes what is waiting now, though a leftover process may never stop adding to it.
@@ -161,15 +177,18 @@ impl Streams {
         let edits_lines = |input: &OwnedFd| {
             termios::tcgetattr(input).is_ok_and(|modes| modes.local_flags.contains(termios::LocalFlags::ICANON))
         };
-        let mut lines = pending.data.split(|byte| matches!(*byte, b'\n' | b'\r' | CTRL_D));
-        if self.terminal && lines.any(|line| line.len() > LONGEST_LINE) && self.input.as_ref().is_some_and(edits_lines)
-        {
+        let editing = self.terminal && self.input.as_ref().is_some_and(edits_lines);
+        if editing && line_lengths(self.line_length, &pending.data).any(|length| length > LONGEST_LINE) {
             return Some(self.refuse(Errno::EMSGSIZE));
         }
         while !pending.data.is_empty() {
             let open = self.input.as_ref().filter(|_| !self.terminal || self.outputs[0].is_some());
             match open.map_or(Err(Errno::EPIPE), |input| write(input, &pending.data)) {
-                Ok(size) => drop(pending.data.drain(..size)),
+                Ok(size) => {
+                    let last = editing.then(|| line_lengths(self.line_length, &pending.data[..size]).last());
+                    self.line_length = last.flatten().unwrap_or(0);
+                    pending.data.drain(..size);
+                }
                 Err(Errno::EAGAIN) => return None,
                 Err(errno) => return Some(self.refuse(errno)),
             }
@@ -180,6 +199,10 @@ impl Streams {
         Some(0)
     }
 
+    pub fn last_taken(&self) -> Option<u64> {
+        self.taken.back().copied()
+    }
+
     /// Forgets the waiting input, so that a repeat of it is refused too.
     fn refuse(&mut self, errno: Errno) -> i32 {
         let first = self.pending.take().and_then(|pending| pending.id);
@@ -188,17 +211,23 @@ impl Streams {
     }
 }
 
+/// Of each line in `data`, where the first goes on from `begun` bytes. Ctrl-C and Ctrl-U discard a line.
+fn line_lengths(mut begun: usize, data: &[u8]) -> impl Iterator<Item = usize> {
+    let lines = data.split(|byte| matches!(*byte, b'\n' | b'\r' | CTRL_C | CTRL_D | CTRL_U));
+    lines.map(move |line| line.len() + std::mem::take(&mut begun))
+}
+
 #[cfg(test)]
 mod tests {
     use sidework_proto::keeper::Record;
-    use sidework_taskdir::{Files, Stock};
+    use sidework_taskdir::Files;
 
     use super::*;
 
     #[test]
     fn a_first_write_is_taken_whole_before_the_other_stream_has_its_turn() {
         let folder = tempfile::tempdir().unwrap();
-        let (files, stock) = (Files::new(folder.path(), "task"), Stock::new(folder.path(), "keeper"));
+        let (files, stock) = (Files::new(folder.path(), "task"), Files::new(folder.path(), "keeper"));
         let record = Record { labelled: true, ..Record::default() };
         let mut log = Writer::claim(files, stock, record, 1 << 20).unwrap().unwrap();
         let (mut streams, ends) = Streams::open(&Spawn { separate_stderr: true, ..Spawn::default() }).unwrap();

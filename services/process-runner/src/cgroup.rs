@@ -8,6 +8,8 @@ use std::{
 use sidework_proto::{Result, fail, keeper::Cgroup, v1::ProcessLimits};
 
 const MOUNT: &str = "/sys/fs/cgroup";
+/// Linux has no more, and refuses a higher limit.
+const MOST_PIDS: i64 = 1 << 22;
 
 /// One for each limit. `root` is a delegated v2 cgroup, or empty for the runner's own.
 pub fn create(root: &str, task_id: &str, limits: &ProcessLimits) -> Result<Vec<Cgroup>> {
@@ -39,14 +41,15 @@ fn limit(root: &str, task_id: &str, controller: &str, amount: i64, made: &mut Ve
         root => (root.into(), true),
     };
     if unified {
+        check_may_limit_children(&parent)?;
         set(&parent, "cgroup.subtree_control", &format!("+{controller}"))?;
     }
     let path = parent.join(format!("sidework-{task_id}"));
     fs::create_dir(&path).or_else(|error| if path.is_dir() { Ok(()) } else { Err(error) })?;
-    let value = amount.to_string();
+    let value = if controller == "pids" { amount.min(MOST_PIDS) } else { amount }.to_string();
     // Swap is limited too where the kernel counts it, or the limit would only make the command slow.
     let (limit_file, swap, events_file, events_key) = match (controller, unified) {
-        ("memory", true) => ("memory.max", Some(("memory.swap.max", "0")), "memory.events", "oom_kill"),
+        ("memory", true) => ("memory.max", Some(("memory.swap.max", "0")), "memory.events", "oom"),
         ("memory", false) => {
             ("memory.limit_in_bytes", Some(("memory.memsw.limit_in_bytes", &*value)), "memory.oom_control", "oom_kill")
         }
@@ -66,6 +69,15 @@ fn limit(root: &str, task_id: &str, controller: &str, amount: i64, made: &mut Ve
     swap.filter(|(file, _)| path.join(file).exists()).map_or(Ok(()), |(file, value)| set(&path, file, value))
 }
 
+/// Only the root, which has no type, may both hold processes and limit its children. Any other would accept `+pids`,
+/// and be unusable from then on.
+fn check_may_limit_children(cgroup: &Path) -> io::Result<()> {
+    if cgroup.join("cgroup.type").exists() && !fs::read_to_string(cgroup.join("cgroup.procs"))?.is_empty() {
+        return Err(io::Error::other(format!("the v2 cgroup {} holds processes", cgroup.display())));
+    }
+    Ok(())
+}
+
 /// Never creates the file: in a folder that is not a cgroup that would look like success.
 fn set(cgroup: &Path, file: &str, value: &str) -> io::Result<()> {
     io::Write::write_all(&mut fs::File::options().write(true).open(cgroup.join(file))?, value.as_bytes())
@@ -80,10 +92,6 @@ fn own_cgroup(controller: &str, memberships: &str, mount: &Path) -> io::Result<(
     };
     match (find(controller), find("")) {
         (Some(path), _) => Ok((path, false)),
-        // Only the root, which has no type, may both hold processes and limit its children.
-        (None, Some(path)) if path.join("cgroup.type").exists() => {
-            Err(io::Error::other("its own v2 cgroup holds processes"))
-        }
         (None, Some(path)) => Ok((path, true)),
         (None, None) => Err(io::ErrorKind::Unsupported.into()),
     }
@@ -94,13 +102,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn its_own_v2_cgroup_will_do_only_if_that_is_the_root() {
-        let mount = tempfile::tempdir().unwrap();
-        let mount = mount.path();
-        fs::create_dir(mount.join("service")).and(fs::write(mount.join("service/cgroup.type"), "domain")).unwrap();
-        let own = |memberships| own_cgroup("pids", memberships, mount).map_err(|error| error.to_string());
-        assert_eq!(own("0::/"), Ok((mount.into(), true)));
-        assert_eq!(own("0::/service"), Err("its own v2 cgroup holds processes".into()));
-        assert_eq!(own("4:pids:/old\n0::/service"), Ok((mount.join("pids/old"), false)));
+    fn its_own_cgroup_is_found_in_either_hierarchy() {
+        let own = |memberships| own_cgroup("pids", memberships, Path::new("/m")).unwrap();
+        assert_eq!(own("0::/service"), ("/m/service".into(), true));
+        assert_eq!(own("4:pids:/old\n0::/service"), ("/m/pids/old".into(), false));
+    }
+
+    #[test]
+    fn a_v2_cgroup_with_processes_is_left_as_it_is() {
+        let parent = tempfile::tempdir().unwrap();
+        for (file, text) in [("cgroup.type", "domain"), ("cgroup.procs", "1\n"), ("cgroup.subtree_control", "")] {
+            fs::write(parent.path().join(file), text).unwrap();
+        }
+        let limits = ProcessLimits { processes: 3, ..Default::default() };
+        let refusal = create(parent.path().to_str().unwrap(), "task", &limits).unwrap_err();
+        assert!(refusal.message.contains("holds processes"), "{refusal}");
+        assert_eq!(fs::read_to_string(parent.path().join("cgroup.subtree_control")).unwrap(), "");
     }
 }

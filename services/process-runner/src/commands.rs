@@ -13,7 +13,7 @@ use std::{
 use parking_lot::Mutex;
 use sidework_output::Part;
 use sidework_proto::{
-    Result, fail,
+    Reason, Result, fail,
     keeper::{Input, Record, order::Order},
     runner::{Hello, Report, SuperviseRequest, supervise_response::Event},
     v1::{Output, StopRequest},
@@ -75,15 +75,14 @@ impl Command {
         let _ = self.wishes.send(Box::new(wish));
     }
 
-    pub async fn write(&self, input: Input) -> Result<()> {
+    async fn write(&self, input: &Input) -> Result<()> {
         let mut under_way = self.writing.lock().await;
         if let Some(earlier) = under_way.as_mut() {
             let _ = earlier.await;
             *under_way = None;
         }
-        let chunks = input.data.chunks(INPUT_CHUNK).map(|data| (data, false));
-        for (index, (data, close)) in (0..).zip(chunks.chain(input.close.then_some((&[][..], true)))) {
-            let chunk = Input { data: data.into(), close, id: input.id.map(|id| id.wrapping_add(index)) };
+        for (data, close, id) in chunks(input) {
+            let chunk = Input { data: data.into(), close, id };
             let (done, result) = oneshot::channel();
             self.send(Wish::Input(chunk, done));
             let errno = under_way.insert(result).await;
@@ -99,6 +98,12 @@ impl Command {
         }
         Ok(())
     }
+}
+
+/// The parts in which a keeper is given `input`: the data, whether to close, and the part's own id.
+fn chunks(input: &Input) -> impl Iterator<Item = (&[u8], bool, Option<u64>)> {
+    let chunks = input.data.chunks(INPUT_CHUNK).map(|data| (data, false)).chain(input.close.then_some((&[][..], true)));
+    (0..).zip(chunks).map(|(index, (data, close))| (data, close, input.id.map(|id| id.wrapping_add(index))))
 }
 
 impl Commands {
@@ -130,6 +135,23 @@ impl Commands {
             }
         }
         self.follow(request, stored).asker.store(asker, Ordering::Relaxed);
+    }
+
+    pub async fn write(self: &Arc<Self>, task_id: &str, input: Input) -> Result<()> {
+        let written = async { self.running(task_id)?.write(&input).await }.await;
+        // A first try that was cut off may be the very thing that ended the command.
+        written.or_else(|error| {
+            let last = read_record(&self.files(task_id)).ok().and_then(|record| record.last_input);
+            if last.is_some() && chunks(&input).last().is_some_and(|(_, _, id)| id == last) {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
+    }
+
+    pub fn running(self: &Arc<Self>, task_id: &str) -> Result<Arc<Command>> {
+        self.find(task_id)?.ok_or_else(|| Reason::WrongState.error("the command has ended"))
     }
 
     pub fn note_deleted(&self, task_id: &str) {

@@ -17,7 +17,7 @@ use sidework_serving::{
     Backoff, crash_point,
     traces::{Place, Span},
 };
-use sidework_taskdir::{Files, KEEPERS, Stock, VERSION, Writer, read_record, refusal, rewrite_record};
+use sidework_taskdir::{Files, KEEPERS, VERSION, Writer, read_record, refusal, rewrite_record};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -100,8 +100,12 @@ impl Driver {
             Ok(record) if record.finished => Step::Done(record.into()),
             Ok(record) => self.take_over(record).await,
             Err(error) if error.kind() == ErrorKind::InvalidData => {
+                self.commands.keepers.have_rewritten(&self.files().record()).await;
+                if read_record(&self.files()).is_ok() {
+                    return Step::Again;
+                }
                 let _ = std::fs::remove_file(self.files().record());
-                self.settle(Ending::Lost(error.to_string()))
+                self.settle(Ending::Lost(format!("{error}, as a power cut can leave it, and its keeper has gone")))
             }
             Err(error) if refusal("", &error).reason == sidework_proto::Reason::RunnerExhausted => Step::Again,
             Err(error) => match self.launch.take() {
@@ -183,7 +187,7 @@ impl Driver {
     fn settle(&self, ending: Ending) -> Step {
         let task_id = self.task_id.clone();
         let record = Record { version: VERSION, task_id, ending: Some(ending), finished: true, ..Record::default() };
-        let stock = Stock::new(&self.commands.folder.with_file_name(KEEPERS), "runner");
+        let stock = Files::new(&self.commands.folder.with_file_name(KEEPERS), "runner");
         match Writer::claim(self.files(), stock, record.clone(), 0) {
             Ok(Some(_)) | Err(_) => Step::Done(record.into()),
             // A keeper of the last runner has just got there first.

@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    os::{fd::OwnedFd, unix::process::CommandExt},
+    os::{
+        fd::OwnedFd,
+        unix::{fs::MetadataExt, process::CommandExt},
+    },
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -16,7 +19,7 @@ use sidework_proto::{
     keeper::{self, ProcessId, order::Order, report::Report},
     transport::connect_unix,
 };
-use sidework_taskdir::{KEEPERS, Stock, keeper_name, keeper_socket};
+use sidework_taskdir::{Files, KEEPERS, keeper_name, keeper_socket};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -113,9 +116,23 @@ impl Keepers {
         Ok(Keeper { socket: connect_unix(&self.state.join(keeper_socket(id))).await?, received: BytesMut::new() })
     }
 
+    /// For a damaged record. A keeper still at work has a second name for that file, and stores its record afresh
+    /// whenever it is called.
+    pub async fn have_rewritten(&self, record: &Path) {
+        let inode = |path: &Path| path.metadata().ok().map(|file| file.ino());
+        let (wanted, entries) = (inode(record), std::fs::read_dir(self.state.join(KEEPERS)).into_iter().flatten());
+        let book = entries.flatten().map(|entry| entry.path()).find(|path| inode(path) == wanted);
+        if let Some(id) = book.as_deref().and_then(owner_of)
+            && let Ok(mut keeper) = self.connect(&id).await
+        {
+            // An idle one does not answer.
+            let _ = tokio::time::timeout(Duration::from_secs(5), keeper.receive()).await;
+        }
+    }
+
     /// For a keeper that was killed.
     pub fn remove_files(&self, id: &ProcessId) {
-        Stock::new(&self.state.join(KEEPERS), &keeper_name(id)).remove();
+        let _ = Files::new(&self.state.join(KEEPERS), &keeper_name(id)).remove();
         let _ = std::fs::remove_file(self.state.join(keeper_socket(id)));
     }
 

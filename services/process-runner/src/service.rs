@@ -79,12 +79,12 @@ impl RunnerService for Commands {
     }
 
     async fn control(self: Arc<Self>, request: Request<ControlRequest>) -> Reply<ControlResponse> {
-        let request = request.into_inner();
-        let Some(command) = self.find(&request.task_id)? else { fail!(WrongState, "the command has ended") };
-        match request.action {
-            Some(Action::Input(input)) => command.write(input).await?,
-            Some(Action::Resize(size)) => command.send(Wish::Order(Order::Resize(size))),
-            Some(Action::Signal(signal)) => command.send(Wish::Order(Order::Signal(signal))),
+        let ControlRequest { task_id, action } = request.into_inner();
+        sidework_proto::id::check("task_id", &task_id)?;
+        match action {
+            Some(Action::Input(input)) => self.write(&task_id, input).await?,
+            Some(Action::Resize(size)) => self.running(&task_id)?.send(Wish::Order(Order::Resize(size))),
+            Some(Action::Signal(signal)) => self.running(&task_id)?.send(Wish::Order(Order::Signal(signal))),
             None => fail!(InvalidArgument, "no action was given"),
         }
         reply(Ok(ControlResponse {}))

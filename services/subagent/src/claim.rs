@@ -41,8 +41,13 @@ impl Outcome {
         Outcome { outcome: WorkOutcome::Succeeded, result, ..Outcome::default() }
     }
 
-    pub fn failed(failure: &'static str, reason: impl ToString) -> Outcome {
-        Outcome { outcome: WorkOutcome::Failed, failure, reason: reason.to_string(), result: String::new() }
+    /// A failure with a name of its own, which also opens its reason.
+    pub fn failed(failure: &'static str, reason: impl std::fmt::Display) -> Outcome {
+        Outcome { failure, ..Outcome::error(format_args!("{failure}: {reason}")) }
+    }
+
+    pub fn error(reason: impl ToString) -> Outcome {
+        Outcome { outcome: WorkOutcome::Failed, failure: "error", reason: reason.to_string(), result: String::new() }
     }
 }
 
@@ -180,10 +185,10 @@ impl Claim {
                     tracing::warn!(task_id = self.task.task_id, %error, "waiting for the store")
                 }
                 // This reason says nothing that its message does not.
-                Reason::WrongState if self.settle(Outcome::failed("error", &error.message), None).await.is_ok() => {
+                Reason::WrongState if self.settle(Outcome::error(&error.message), None).await.is_ok() => {
                     return false;
                 }
-                _ if self.settle(Outcome::failed("error", &error), None).await.is_ok() => return false,
+                _ if self.settle(Outcome::error(&error), None).await.is_ok() => return false,
                 _ => {}
             }
             tokio::time::sleep(Duration::from_millis(500)).await;

@@ -24,7 +24,7 @@ pub async fn judge(service: &Service, request: JudgeResumeRequest) -> Result<Jud
     let blocked = outcome.as_ref().err().map(|refusal| refusal.reason.as_str().to_owned());
     pin.resume =
         Verdict { blocked, overlay: outcome.clone().unwrap_or(pin.resume.overlay), count: pin.resume.count + 1 };
-    let saved = service.records.save(&pin.child_id, &pin).await;
+    let saved = service.records.save(&pin.agent_id, &pin).await;
     // A refusal stands even if it could not be saved.
     outcome?;
     if let Err(error) = saved {
@@ -49,7 +49,7 @@ async fn examine(
     request: JudgeResumeRequest,
     notices: &mut Vec<String>,
 ) -> Result<Option<Route>> {
-    let (id, policy, pinned) = (&pin.child_id, &settings.subagents.resume, &pin.workspace);
+    let (id, policy, pinned) = (&pin.agent_id, &settings.subagents.resume, &pin.workspace);
     if service.records.entries::<Entry>(id, 0, 1).await?.is_empty() {
         fail!(
             PinOrphaned,

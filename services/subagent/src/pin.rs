@@ -28,7 +28,8 @@ const LONGEST_INSTRUCTIONS: usize = 64 << 10;
 #[serde(rename_all = "camelCase")]
 pub struct Pin {
     version: u32,
-    pub child_id: String,
+    #[serde(rename = "childId")]
+    pub agent_id: String,
     pub parent_session_id: String,
     pub label: String,
     pub created_at: i64,
@@ -155,7 +156,7 @@ pub async fn prepare(service: &Service, request: PrepareAgentRequest) -> Result<
     };
     let pin = Pin {
         version: VERSION,
-        child_id: request.agent_id,
+        agent_id: request.agent_id,
         parent_session_id: request.session_id,
         label: request.label,
         created_at: sidework_proto::time::now(),
@@ -191,7 +192,7 @@ pub async fn prepare(service: &Service, request: PrepareAgentRequest) -> Result<
         resume: Verdict::default(),
     };
     let opening = if definition.name == FORK { forked(service, &spec, &lineage).await? } else { vec![Entry::Opened] };
-    service.records.create(&pin.child_id, &pin, &opening).await?;
+    service.records.create(&pin.agent_id, &pin, &opening).await?;
     Ok(PrepareAgentResponse {
         subagent_type: definition.name,
         definition_path: path.unwrap_or_default(),

@@ -56,6 +56,9 @@ pub enum Entry {
 pub struct Reply {
     pub blocks: Vec<Block>,
     pub finish: Finish,
+    /// The provider's explanation, if it refused and gave one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
     pub tokens: Tokens,
     /// The `Prompt::context` that it answered.
     pub context: String,

@@ -55,8 +55,9 @@ class Outage:
     def pause_after(self, error: SideworkError) -> float:
         """Seconds until the next try. Raises `error` if there should be none."""
         now = time.monotonic()
-        # A try that lasted longer than the server waits for its own parts had got through, so this is a new outage.
-        if self._began is None or (now - self._last_failure > 15 and not isinstance(error, NotSentError)):
+        # A try that lasted longer than its failure takes to show had got through, so this is a new outage.
+        slowest = 90 if isinstance(error, errors.StoreUnavailableError) else 15
+        if self._began is None or (now - self._last_failure > slowest and not isinstance(error, NotSentError)):
             self._began = now
         self._last_failure = now
         if error.code != grpc.StatusCode.UNAVAILABLE or now - self._began >= self._patience:

@@ -189,16 +189,18 @@ pub async fn write_input(caller: &Caller, request: WriteInputRequest) -> Result<
         fail!(InputClosed, "{} has no input; start a command with open_stdin or terminal to write to it", row.id());
     }
     let key = Key::new(caller, &request.request_id, &request)?;
+    // Only the keeper knows how far a try that was cut off had got.
+    let id = key.as_ref().map(|key| key.number(&caller.session));
+    let write = control(caller, &row, Action::Input(Input { data: request.data.into(), close: request.close, id }));
+    let Some(key) = key else { return Ok(WriteInputResponse { task: write.await? }) };
     let earlier = key.clone();
-    let done = caller.transact(move |ledger, caller| ledger.earlier_reply::<()>(&caller.session, earlier.as_ref()));
+    let done = caller.transact(move |ledger, caller| ledger.earlier_reply::<()>(&caller.session, Some(&earlier)));
     if done.await?.is_some() {
         return Ok(WriteInputResponse { task: Some(row.to_task()) });
     }
-    // Only the keeper knows how far a try that was cut off had got.
-    let id = key.as_ref().map(|key| key.number(&caller.session));
-    let input = Input { data: request.data.into(), close: request.close, id };
-    let task = control(caller, &row, Action::Input(input)).await?;
-    caller.transact(move |ledger, caller| ledger.remember_reply(&caller.session, key.as_ref(), &())).await?;
+    let task = write.await?;
+    sidework_serving::crash_point("coordinator-after-input");
+    caller.transact(move |ledger, caller| ledger.remember_reply(&caller.session, Some(&key), &())).await?;
     Ok(WriteInputResponse { task })
 }
 

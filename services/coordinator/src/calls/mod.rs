@@ -49,6 +49,20 @@ pub fn fitting<M: Message>(items: impl IntoIterator<Item = M>, bytes: usize) -> 
     items.into_iter().take_while(fits).collect()
 }
 
+/// All of `tasks`, but those that do not fit in `bytes` with only their id, kind and status.
+pub fn abridged(tasks: impl IntoIterator<Item = Task>, bytes: usize) -> Vec<Task> {
+    let mut used = 0;
+    let abridge = |task: Task| {
+        used += task.encoded_len() + 8;
+        if used <= bytes {
+            task
+        } else {
+            Task { task_id: task.task_id, kind: task.kind, status: task.status, ..Task::default() }
+        }
+    };
+    tasks.into_iter().map(abridge).collect()
+}
+
 /// Cuts a listing that was asked for one item more than `limit`, and gives the token for the next page.
 pub fn end_page<T>(items: &mut Vec<T>, limit: i64, token_after: impl FnOnce(&T) -> String) -> String {
     let more = items.len() as i64 > limit;

@@ -2,7 +2,7 @@
 
 use sidework_proto::{Reason, Result, fail, runner::SurveyRequest, v1::*};
 
-use super::{REPLY_BYTES, fitting, watch::await_gone};
+use super::{REPLY_BYTES, abridged, fitting, watch::await_gone};
 use crate::{
     caller::Caller,
     checks, notices,
@@ -111,8 +111,8 @@ pub async fn close_session(caller: &Caller, request: CloseSessionRequest) -> Res
     await_gone(&caller.coordinator, &doomed, grace).await;
     let closed = caller.transact(|ledger, caller| {
         let row = ledger.session_or_default(&caller.session)?;
-        let active = ledger.active_for(&caller.session, "")?;
-        let running = fitting(active.iter().take(100).map(|row| caller.coordinator.present(row)), REPLY_BYTES);
+        let active = ledger.active_in(&caller.session)?;
+        let running = abridged(active.iter().take(100).map(|row| caller.coordinator.present(row)), REPLY_BYTES);
         Ok(CloseSessionResponse { session: Some(ledger.describe_session(&row)), running })
     });
     closed.await
@@ -124,6 +124,7 @@ pub async fn list_sessions(caller: &Caller, request: ListSessionsRequest) -> Res
     let mut sessions = caller
         .transact(move |ledger, caller| ledger.list_sessions(caller.session.tenant(), &request.page_token, limit + 1))
         .await?;
+    let limit = limit.min(fitting(sessions.clone(), REPLY_BYTES).len() as i64);
     let next_page_token = super::end_page(&mut sessions, limit, |last| last.session_id.clone());
     Ok(ListSessionsResponse { sessions, next_page_token })
 }
@@ -131,6 +132,6 @@ pub async fn list_sessions(caller: &Caller, request: ListSessionsRequest) -> Res
 pub async fn get_reminder(caller: &Caller, _: GetReminderRequest) -> Result<GetReminderResponse> {
     let rows = caller.transact(|ledger, caller| ledger.owned_by(&caller.session, caller.owner())).await?;
     Ok(GetReminderResponse {
-        text: notices::compaction_reminder(&fitting(rows.iter().map(|row| row.to_task()), REPLY_BYTES / 2)),
+        text: notices::compaction_reminder(&abridged(rows.iter().map(|row| row.to_task()), REPLY_BYTES / 2)),
     })
 }

@@ -29,6 +29,14 @@ impl Caller {
         self.find_site(cwd, false).await
     }
 
+    /// Returns once the session has a runner to work on, or fails as a start would.
+    pub async fn await_runner(&self) -> Result<()> {
+        if !self.coordinator.runners.all_connected(self.session.tenant()) {
+            Box::pin(self.glance("")).await?;
+        }
+        Ok(())
+    }
+
     async fn find_site(&self, cwd: &str, settle: bool) -> Result<Site> {
         checks::text("cwd", cwd, checks::PATH)?;
         let find = move |ledger: &mut Ledger, caller: &Caller| {

@@ -118,9 +118,7 @@ pub async fn start(caller: &Caller, mut request: StartTaskRequest) -> Result<Sta
 
 async fn start_command(caller: &Caller, mut start: Start, mut spec: ProcessSpec) -> Result<Started> {
     checks::process(&mut spec)?;
-    if !caller.coordinator.runners.all_connected(caller.session.tenant()) {
-        Box::pin(caller.glance("")).await?;
-    }
+    caller.await_runner().await?;
     let settings = &caller.coordinator.settings.tasks;
     let mut timing = start.timing(false, 0, settings.detach_after.millis());
     if !settings.auto_detach && !timing.background {

@@ -1,6 +1,6 @@
 //! A task in the hands of the call that started it: storing it, then waiting for its end or its detach.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::{Stream, TryStreamExt};
 use sidework_output::Part;
@@ -11,6 +11,7 @@ use sidework_proto::{
 use sidework_serving::crash_point;
 
 use super::{
+    LONGEST_CALL,
     attendance::{Attendance, Debt},
     output,
     watch::Watch,
@@ -65,22 +66,15 @@ impl Started {
         Ok(Started { caller: caller.clone(), watch, attendance })
     }
 
-    /// Whether `outcome` shows that a task which `is_own` was not stored, so that what was prepared for it can go.
-    /// A commit whose answer was lost may have gone through.
-    pub fn never_stored(outcome: &Result<Started>, is_own: impl Fn(&TaskRow) -> bool) -> bool {
-        outcome
-            .as_ref()
-            .map_or_else(|error| error.reason != Reason::StoreUnavailable, |started| !is_own(&started.watch.row))
-    }
-
     pub fn task(&self) -> Task {
         self.caller.coordinator.present(&self.watch.row)
     }
 
     /// Waits for the runner to spawn a command or refuse it. If the runner is away the task is still accepted.
-    pub async fn spawned(&mut self) -> Result<()> {
-        self.watch.within(PATIENCE, |row| row.facts.launch.is_none()).await?;
-        if self.watch.row.facts.launch.is_none() {
+    async fn spawned(&mut self, patience: Duration) -> Result<()> {
+        let accepted = |row: &TaskRow| row.facts.launch.is_none() || row.facts.acknowledged;
+        self.watch.within(patience, accepted).await?;
+        if accepted(&self.watch.row) {
             return Ok(());
         }
         let task_id = self.watch.row.id().to_owned();
@@ -94,10 +88,11 @@ impl Started {
 
     /// The task and its output, once it has ended or moved to the background or `limit` has passed.
     pub async fn finish(mut self, limit: Duration) -> Result<(Task, Output)> {
+        let began = Instant::now();
         if self.attendance.is_some() {
             self.watch.within(limit, Started::is_over).await?;
         }
-        self.spawned().await?;
+        self.spawned(PATIENCE.min(LONGEST_CALL.saturating_sub(began.elapsed()))).await?;
         if self.attendance.is_none() && self.watch.row.life.is_running() {
             return Ok((self.task(), Output::default()));
         }
@@ -122,7 +117,7 @@ impl Started {
     /// The task, its live output from `offset`, then the same ending as `finish`.
     pub fn stream(mut self, offset: u64) -> impl Stream<Item = Result<RunTaskResponse>> {
         async_stream::try_stream! {
-            self.spawned().await?;
+            self.spawned(PATIENCE).await?;
             yield RunTaskResponse { task: Some(self.task()), next_offset: offset as i64, ..Default::default() };
             let mut next_offset = offset as i64;
             if self.attendance.is_some() {

@@ -17,7 +17,7 @@ use sidework_proto::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    LONGEST_CALL, REPLY_BYTES,
+    LONGEST_CALL, REPLY_BYTES, abridged,
     attendance::{Attendance, Debt},
     fitting, output,
     watch::Watch,
@@ -91,7 +91,7 @@ pub async fn wait_for(caller: &Caller, mut request: WaitForRequest) -> Result<Wa
         _ => WaitOutcome::Ended,
     });
     (response.matched_line, response.next_offset) = (found.line, found.next_offset as i64);
-    response.running = fitting(running.iter().map(|row| caller.coordinator.present(row)), REPLY_BYTES / 4);
+    response.running = abridged(running.iter().map(|row| caller.coordinator.present(row)), REPLY_BYTES / 6);
     let reported = with_output(caller, ended.clone()).await?;
     ended.truncate(reported.len());
 

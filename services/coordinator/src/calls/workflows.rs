@@ -52,7 +52,7 @@ pub async fn start(caller: &Caller, start: Start, mut spec: WorkflowSpec) -> Res
     // On a task of its own, so that a caller who hangs up halfway leaves no script without a run.
     let caller = caller.clone();
     let launch = see_through(async move {
-        let prepared = Prepared::new(&caller, id::draw(kinds::WORKFLOW));
+        let prepared = Prepared::begin(&caller, id::draw(kinds::WORKFLOW)).await?;
         let started = launch(&caller, start, spec, Origin { workspace, source, saved }, &prepared).await;
         prepared.discard_unless_stored(&started).await;
         started

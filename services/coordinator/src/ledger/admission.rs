@@ -140,7 +140,7 @@ impl Ledger<'_, '_> {
     /// For a worker: the task that it acts for, as it stands in this transaction.
     pub fn acting_task(&mut self, caller: &Caller) -> Result<Option<TaskRow>> {
         let Some(acting) = &caller.acting else { return Ok(None) };
-        let row = self.claimed(acting.task.id(), acting.task.facts.claim.epoch)?;
+        let row = self.claimed(acting.id(), acting.facts.claim.epoch)?;
         if !row.life.is_working() {
             fail!(ParentStopping, "{} is being stopped, so nothing more can be done under it", row.id());
         }

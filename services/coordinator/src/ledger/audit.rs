@@ -1,15 +1,14 @@
 //! Who did what, written in the transaction that does it. An entry outlasts its task.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use prost::Message;
-use sidework_proto::{Result, time, v1::AuditEntry};
+use sidework_proto::{
+    Result,
+    time::{self, Millis},
+    v1::AuditEntry,
+};
 use sidework_store::args;
 
 use super::{Ledger, decode, sessions::SessionKey, stamp};
-
-/// Old entries go when new ones come, which bounds the log without an index for a timer.
-const WRITES_PER_SWEEP: usize = 256;
 
 impl Ledger<'_, '_> {
     pub fn audit(&mut self, session: &SessionKey, action: &str, subject: &str, detail: &str) -> Result<()> {
@@ -29,7 +28,6 @@ impl Ledger<'_, '_> {
         subject: &str,
         detail: &str,
     ) -> Result<()> {
-        static WRITES: AtomicUsize = AtomicUsize::new(0);
         let entry = AuditEntry {
             at: Some(time::timestamp(self.now)),
             who: who.into(),
@@ -42,12 +40,25 @@ impl Ledger<'_, '_> {
         let sql = "INSERT INTO audit (tenant, seq, body) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
         // Another replica may have drawn the same microsecond.
         while self.tx.execute(sql, args![tenant, stamp(), &body])? == 0 {}
-        if WRITES.fetch_add(1, Ordering::Relaxed).is_multiple_of(WRITES_PER_SWEEP) {
-            let sql = "DELETE FROM audit WHERE tenant = $1 AND seq <= \
-                       (SELECT max(seq) FROM (SELECT seq FROM audit WHERE tenant = $1 AND seq < $2 ORDER BY seq LIMIT 4096) AS old)";
-            self.tx.execute(sql, args![tenant, self.oldest_audited()])?;
-        }
         Ok(())
+    }
+
+    /// Deletes a batch of each tenant's expired entries. Returns when the oldest that is left expires.
+    pub fn expire_audit(&mut self) -> Result<Millis> {
+        self.tx.lock("old audit entries")?;
+        let (mut tenant, mut oldest) = (String::new(), self.now);
+        let next = "SELECT tenant FROM audit WHERE tenant > $1 ORDER BY tenant LIMIT 1";
+        let expire = "DELETE FROM audit WHERE tenant = $1 AND seq <= \
+                      (SELECT max(seq) FROM (SELECT seq FROM audit WHERE tenant = $1 AND seq < $2 ORDER BY seq LIMIT 1000) AS old)";
+        let first = "SELECT seq FROM audit WHERE tenant = $1 ORDER BY seq LIMIT 1";
+        while let Some(row) = self.tx.first(next, args![&tenant])? {
+            tenant = row.text(0)?;
+            self.tx.execute(expire, args![&tenant, self.oldest_audited()])?;
+            if let Some(row) = self.tx.first(first, args![&tenant])? {
+                oldest = oldest.min(row.int(0)?.div_euclid(1000) + 1);
+            }
+        }
+        Ok(oldest + self.settings.audit.retention.millis())
     }
 
     fn oldest_audited(&self) -> i64 {

@@ -7,10 +7,7 @@ use super::{
     Ledger,
     task_row::{Claim, TaskRow},
 };
-use crate::{
-    kinds::Executor,
-    lifecycle::{Event, Mode, Phase, Report},
-};
+use crate::lifecycle::Phase;
 
 pub fn lost(task_id: &str) -> sidework_proto::Error {
     Reason::ClaimLost.error(format_args!("this claim on {task_id} is over; stop working on it"))
@@ -58,32 +55,5 @@ impl Ledger<'_, '_> {
         if row.stop_request() != StopRequest::Forced {
             row.facts.claim.lapses_at = self.now + row.facts.claim.lease;
         }
-    }
-
-    /// Fires whatever is due for one task.
-    pub fn tick(&mut self, mut row: TaskRow) -> Result<TaskRow> {
-        let mut event = Event::Tick { grace: self.settings.tasks.kill_grace.millis() };
-        // No worker could renew, and no caller return, while the server or its store was away.
-        let steady_since = self.coordinator.hub.steady_since(self.now);
-        row.facts.claim.lapses_at = row.facts.claim.lapses_at.max(steady_since + row.facts.claim.lease);
-        if let Mode::Foreground { caller_due: Some(due), .. } = &mut row.life.mode {
-            *due = (*due).max(steady_since + self.settings.tasks.lost_caller_grace.millis());
-        }
-        if row.is_claimed() && row.facts.claim.lapses_at <= self.now {
-            row.facts.claim.worker.clear();
-            if row.executor() == Executor::Host {
-                let silence = humantime::format_duration(sidework_proto::time::span(row.facts.claim.lease));
-                let reason = match row.stop_request() {
-                    StopRequest::Forced => {
-                        "its worker never confirmed the stop, so the work may still be running".into()
-                    }
-                    _ => format!(
-                        "its worker was silent for its whole lease of {silence}, so the work may still be running"
-                    ),
-                };
-                event = Event::Reported { report: Report::Gone(reason), leftovers: false };
-            }
-        }
-        self.apply_and_save(row, event)
     }
 }

@@ -4,7 +4,7 @@ use sidework_output::Part;
 use sidework_proto::Result;
 use sidework_store::args;
 
-use super::{Ledger, sessions::SessionKey, task_row::TaskRow, tasks::Listing};
+use super::{Ledger, sessions::SessionKey, task_row::TaskRow};
 use crate::{
     kinds::Executor,
     lifecycle::{Event, Status},
@@ -68,6 +68,10 @@ impl Ledger<'_, '_> {
             Executor::Runner => row.facts.tail.take().or(row.view.clone()).unwrap_or_default(),
             _ => self.view_output(row, Part::End, 0)?,
         };
+        if row.life.ending().is_some_and(|ending| ending.cause.by.cuts_short()) {
+            // Its note for the restore reminder has the same id.
+            self.withdraw(row)?;
+        }
         let id = ending_id(row);
         let text = notices::notification(&id, &row.to_task(), &output);
         self.deliver(&row.session, &row.task.owner, &id, Sort::Ending, row.id(), &text)
@@ -182,10 +186,5 @@ impl Ledger<'_, '_> {
         session.reminded_through = session.reminded_through.max(through);
         self.save_session(key, &session)?;
         self.unfinished(key, through)?.iter().try_for_each(|row| self.withdraw(row))
-    }
-
-    /// What is active for a caller: a host sees all tasks of its session, and an agent its own.
-    pub fn active_for(&mut self, session: &SessionKey, owner: &str) -> Result<Vec<TaskRow>> {
-        self.list(&Listing::active(session, owner))
     }
 }

@@ -13,6 +13,7 @@ pub mod commands;
 pub mod inbox;
 pub mod outputs;
 mod placement;
+pub mod preparations;
 mod quotas;
 mod replicas;
 pub mod replies;
@@ -101,7 +102,7 @@ impl Ledger<'_, '_> {
     /// The earliest wake time in any table.
     pub fn next_wake(&mut self) -> Result<Option<Millis>> {
         let mut times = Vec::new();
-        for table in ["tasks", "agents", "sessions", "runners", "replies"] {
+        for table in ["tasks", "agents", "sessions", "runners", "preparations", "replies"] {
             let sql = format!("SELECT wake_at FROM {table} WHERE wake_at IS NOT NULL ORDER BY wake_at LIMIT 1");
             times.extend(self.tx.first(&sql, &[])?.map(|row| row.int(0)).transpose()?);
         }

@@ -69,7 +69,7 @@ impl Ledger<'_, '_> {
             fit.sort_by(|a, b| loads[a.id()].total_cmp(&loads[b.id()]));
         }
         let links: Vec<_> = fit.iter().filter_map(|runner| runners.link(runner.id())).collect();
-        if links.is_empty() { Err(unreachable("runner")) } else { Ok(links) }
+        if links.is_empty() { Err(crate::peers::unreachable("runner")) } else { Ok(links) }
     }
 
     /// The runner of a session that is stored and locked, which is chosen now if it has none.

@@ -99,4 +99,13 @@ CREATE TABLE audit (
     PRIMARY KEY (tenant, seq)
 ) WITHOUT ROWID;
 ",
+    "
+CREATE TABLE preparations (
+    id TEXT PRIMARY KEY,
+    wake_at BIGINT NOT NULL,
+    abandoned BIGINT NOT NULL DEFAULT 0,
+    runner TEXT NOT NULL DEFAULT '',
+    origin TEXT NOT NULL DEFAULT ''
+) WITHOUT ROWID;
+",
 ];

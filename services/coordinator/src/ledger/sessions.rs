@@ -10,7 +10,7 @@ use sidework_proto::{
 };
 use sidework_store::{Row, args};
 
-use super::{Ledger, decode, stamp, task_row::TaskRow, tasks::Listing};
+use super::{Ledger, decode, stamp, task_row::TaskRow};
 use crate::{
     lifecycle::{Actor, Cause},
     replicas::News,
@@ -108,7 +108,7 @@ impl Ledger<'_, '_> {
         self.set_alarm(wake_at);
         let (key, timeout) = (key.clone(), if may_idle { row.idle_timeout } else { 0 });
         self.tell_replicas(|| News::IdleTimeout(key.as_str().into(), timeout));
-        self.announce(move |hub| hub.track_activity(key, timeout));
+        self.announce(move |hub| hub.activity.track(key, timeout));
         Ok(())
     }
 
@@ -117,7 +117,8 @@ impl Ledger<'_, '_> {
             let row = decode::<SessionRow>(timed.bytes(1)?).ok().filter(SessionRow::is_open);
             self.coordinator
                 .hub
-                .track_activity(SessionKey::stored(timed.text(0)?), row.map_or(0, |row| row.idle_timeout));
+                .activity
+                .track(SessionKey::stored(timed.text(0)?), row.map_or(0, |row| row.idle_timeout));
         }
         Ok(())
     }
@@ -169,7 +170,7 @@ impl Ledger<'_, '_> {
         if let Some(closed_at) = row.session.closed_at.take() {
             let closing =
                 |row: &TaskRow| row.life.stop.as_ref().is_some_and(|stop| stop.cause.by == Actor::SessionClose);
-            if self.list(&Listing::active(key, ""))?.iter().any(closing) {
+            if self.active_in(key)?.iter().any(closing) {
                 fail!(
                     SessionClosing,
                     "session {:?} is still stopping its tasks; try again once CloseSession has returned",
@@ -211,7 +212,7 @@ impl Ledger<'_, '_> {
     /// Stops a session's tasks unless it keeps them alive, and returns them.
     pub fn cut_short(&mut self, key: &SessionKey, cause: Cause, grace: Millis) -> Result<Vec<TaskRow>> {
         let session = self.session_or_default(key)?;
-        let doomed = if self.keeps_alive(&session) { Vec::new() } else { self.active_for(key, "")? };
+        let doomed = if self.keeps_alive(&session) { Vec::new() } else { self.active_in(key)? };
         // Children follow their parents, and their owners hear of it at their next turn.
         let roots: Vec<_> = doomed.iter().filter(|row| row.task.parent_task_id.is_empty()).cloned().collect();
         self.stop_each(&roots, &cause, grace)?;
@@ -236,8 +237,10 @@ impl Ledger<'_, '_> {
         }
         // Another replica tells of a call only at its next beat.
         let lag = if self.coordinator.store.is_shared() { 2 * self.settings.cluster.ping.millis() } else { 0 };
-        row.idle_check_at =
-            self.coordinator.hub.last_active(&key, self.now).max(shared.int(0)?) + row.idle_timeout + lag;
+        let hub = &self.coordinator.hub;
+        // No call could be made while the server was down, so that time does not count as idle.
+        let last_active = hub.activity.last_active(&key, self.now).max(hub.steady_since(self.now)).max(shared.int(0)?);
+        row.idle_check_at = last_active + row.idle_timeout + lag;
         if row.idle_check_at > self.now || row.idle_timeout == 0 {
             return self.save_session(&key, &row);
         }

@@ -125,6 +125,10 @@ impl Ledger<'_, '_> {
         self.tasks_where("session = $1 AND shelf = 0 AND owner = $2 ORDER BY seq", args![session.as_str(), owner])
     }
 
+    pub fn active_in(&mut self, session: &SessionKey) -> Result<Vec<TaskRow>> {
+        self.list(&Listing::active(session, ""))
+    }
+
     pub fn list(&mut self, listing: &Listing) -> Result<Vec<TaskRow>> {
         let (column, scope) = listing.session.scope(listing.all_sessions);
         let condition = format!(

@@ -1,6 +1,6 @@
 //! Applies a lifecycle event to a stored task, with all that follows for its tree and its owner.
 
-use sidework_proto::{Result, time::Millis};
+use sidework_proto::{Result, time::Millis, v1::StopRequest};
 
 use super::{
     Ledger,
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     kinds::Executor,
-    lifecycle::{Actor, Cause, Event, Phase, Report, Stop},
+    lifecycle::{Actor, Cause, Event, Mode, Phase, Report, Stop},
     notices, observe,
     replicas::News,
 };
@@ -65,6 +65,38 @@ impl Ledger<'_, '_> {
         self.task(row.id())
     }
 
+    /// Fires whatever is due for one task.
+    pub fn tick(&mut self, mut row: TaskRow) -> Result<TaskRow> {
+        let mut event = Event::Tick { grace: self.settings.tasks.kill_grace.millis() };
+        // No worker could renew, and no caller return, while the server or its store was away.
+        let steady_since = self.coordinator.hub.steady_since(self.now);
+        row.facts.claim.lapses_at = row.facts.claim.lapses_at.max(steady_since + row.facts.claim.lease);
+        if let Mode::Foreground { caller_due: Some(due), .. } = &mut row.life.mode {
+            *due = (*due).max(steady_since + self.settings.tasks.lost_caller_grace.millis());
+        }
+        if row.is_claimed() && row.facts.claim.lapses_at <= self.now {
+            row.facts.claim.worker.clear();
+            if row.executor() == Executor::Host {
+                let silence = humantime::format_duration(sidework_proto::time::span(row.facts.claim.lease));
+                let reason = match row.stop_request() {
+                    StopRequest::Forced => {
+                        "its worker never confirmed the stop, so the work may still be running".into()
+                    }
+                    _ => format!(
+                        "its worker was silent for its whole lease of {silence}, so the work may still be running"
+                    ),
+                };
+                event = Event::Reported { report: Report::Gone(reason), leftovers: false };
+            }
+        }
+        self.apply_and_save(row, event)
+    }
+
+    /// Saves a draining task, which ends if it has nothing left to wait for. A tick does nothing else to it.
+    pub(super) fn end_if_drained(&mut self, row: TaskRow) -> Result<()> {
+        self.apply_and_save(row, Event::Tick { grace: 0 }).map(drop)
+    }
+
     /// A fresh read of each, since stopping one task can change others.
     pub fn stop_each(&mut self, rows: &[TaskRow], cause: &Cause, grace: Millis) -> Result<()> {
         for row in rows {
@@ -94,7 +126,7 @@ impl Ledger<'_, '_> {
                 if self.tx.first("SELECT id FROM tasks WHERE parent = $1 LIMIT 1", &[parent_id.into()])?.is_none() =>
             {
                 parent.facts.retry_at = 0;
-                self.apply_and_save(parent, Event::Tick { grace: 0 }).map(drop)
+                self.end_if_drained(parent)
             }
             Phase::Running => self.rouse(parent),
             Phase::Draining(_) | Phase::Ended { .. } => Ok(()),

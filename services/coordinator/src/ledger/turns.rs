@@ -47,11 +47,14 @@ impl AgentRow {
 impl Ledger<'_, '_> {
     /// A workflow's agents answer to its own caps instead.
     pub fn check_capacity(&mut self, caller: &Caller) -> Result<()> {
+        if caller.is_workflow() {
+            return Ok(());
+        }
         let limit = self.settings.agents.max_running.0;
         let turns =
             self.list(&Listing { kind: kinds::AGENT.into(), ..Listing::active(&caller.session, caller.owner()) })?;
         let running = turns.iter().filter(|turn| turn.task.owner == caller.owner() && !turn.facts.claim.idle);
-        if !caller.is_workflow() && running.count() as i64 >= limit {
+        if running.count() as i64 >= limit {
             fail!(
                 AgentLimit,
                 "{limit} children are already running (agents.max_running); release one, or wait for one to finish"
@@ -190,7 +193,7 @@ impl Ledger<'_, '_> {
                 format!("Its worktree was kept at {root}, on the branch {}.", worktree.branch)
             });
         }
-        self.apply_and_save(turn, crate::lifecycle::Event::Tick { grace: 0 }).map(drop)
+        self.end_if_drained(turn)
     }
 
     /// Whether a stopping turn's children are left alone until its worker settles or the grace is over.

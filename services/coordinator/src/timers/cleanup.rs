@@ -1,18 +1,20 @@
-//! Removing what other services keep for a task: a finished turn's worktree, and an ended task's log, pin or script.
+//! Removing what other services keep for a task: a finished turn's worktree, an ended task's log, pin or script, and
+//! what was prepared for a start that failed.
 
 use std::sync::Arc;
 
 use sidework_proto::{
     Result,
-    runner::{DeleteRequest, PruneWorktreeRequest},
+    runner::{DeleteRequest, PruneWorktreeRequest, Worktree},
     subagent::ForgetRequest,
 };
 
+use super::RETRY;
 use crate::{
     Coordinator,
     caller::Caller,
     kinds::{self, Executor},
-    ledger::{Ledger, task_row, task_row::TaskRow},
+    ledger::{Ledger, preparations::Abandoned, task_row, task_row::TaskRow},
     peers::{LONG_WORK, PATIENCE, ask_runner, ask_subagents},
 };
 
@@ -32,7 +34,7 @@ async fn prune_worktree(coordinator: &Arc<Coordinator>, turn: &TaskRow) -> Resul
     let (session, root) = (turn.session.clone(), worktree.root.clone());
     let read = coordinator.transact(move |ledger| {
         let runner = ledger.session_or_default(&session)?.session.runner_id;
-        Ok((ledger.active_for(&session, "")?, ledger.runner_is_gone(&runner)?, runner))
+        Ok((ledger.active_in(&session)?, ledger.runner_is_gone(&runner)?, runner))
     });
     let (active, gone, runner) = read.await?;
     // Work that was passed on, or that outlived an interrupt, may still be running there.
@@ -45,18 +47,35 @@ async fn prune_worktree(coordinator: &Arc<Coordinator>, turn: &TaskRow) -> Resul
     };
     let in_use =
         active.iter().filter(|row| row.id() != task_id).filter_map(folder).any(|folder| folder.starts_with(&root));
-    let request = PruneWorktreeRequest { worktree: Some(worktree) };
+    let request = PruneWorktreeRequest { worktree: Some(worktree), unused: false };
     let removed =
         !in_use && !gone && ask_runner!(coordinator, &runner, workspace.prune_worktree(request), LONG_WORK)?.removed;
     coordinator.transact(move |ledger| ledger.worktree_settled(&task_id, removed)).await
+}
+
+/// Removes what was prepared under `id`, unless its task was stored. A timer repeats this until it succeeds.
+pub async fn discard(coordinator: Arc<Coordinator>, id: String) -> Result<()> {
+    let abandoned = coordinator.transact(move |ledger| ledger.abandon_preparation(id, RETRY)).await?;
+    let Some(Abandoned { id, runner, origin }) = abandoned else { return Ok(()) };
+    ask_subagents!(coordinator, forget(ForgetRequest { id: id.clone() }))?;
+    if !runner.is_empty() && !is_gone(&coordinator, &runner).await? {
+        let worktree = Some(Worktree { origin, name: id.clone(), ..Worktree::default() });
+        let request = PruneWorktreeRequest { worktree, unused: true };
+        ask_runner!(coordinator, &runner, workspace.prune_worktree(request), PATIENCE)?;
+    }
+    coordinator.transact(move |ledger| ledger.forget_preparation(&id)).await
+}
+
+async fn is_gone(coordinator: &Arc<Coordinator>, runner: &str) -> Result<bool> {
+    let runner = runner.to_owned();
+    coordinator.transact(move |ledger| ledger.runner_is_gone(&runner)).await
 }
 
 /// Removes an ended task: first what other services keep for it, so that nothing is left without a record.
 pub async fn delete(coordinator: &Arc<Coordinator>, row: &TaskRow, caller: Option<&Caller>) -> Result<()> {
     let one_shot = row.task.agent().is_some_and(|turn| turn.one_shot);
     if row.executor() == Executor::Runner {
-        let runner = row.runner.clone();
-        if !coordinator.transact(move |ledger| ledger.runner_is_gone(&runner)).await? {
+        if !is_gone(coordinator, &row.runner).await? {
             ask_runner!(
                 coordinator,
                 &row.runner,

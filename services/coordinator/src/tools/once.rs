@@ -12,10 +12,8 @@ impl Call<'_> {
     /// Notes the call before it acts, so that a repeat gets its result or learns that the outcome is unknown.
     pub(super) async fn once(&self, act: impl Future<Output = Result<CallToolResponse>>) -> Result<CallToolResponse> {
         // Waiting for a runner afterwards would turn a call that never began into one whose outcome is unknown.
-        if self.name != "interrupt_agent"
-            && !self.caller.coordinator.runners.all_connected(self.caller.session.tenant())
-        {
-            self.caller.glance("").await?;
+        if self.name != "interrupt_agent" {
+            self.caller.await_runner().await?;
         }
         let key = self.key.clone();
         let earlier = self.caller.transact(move |ledger, caller| {

@@ -56,9 +56,10 @@ impl StateDir {
                 Ok(()) => return Ok(file),
                 Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the state folder"),
                 Err(TryLockError::WouldBlock) if started.elapsed() > patience => bail!(
-                    "another sidework {role} already uses the state folder {}; end it with `sidework shutdown`, \
+                    "another sidework {role} already uses the state folder {}; end it with {}, \
                      or choose another folder with --state-dir",
-                    self.0.display()
+                    self.0.display(),
+                    if ["runner", "subagent"].contains(&role) { "SIGTERM" } else { "`sidework shutdown`" }
                 ),
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
             }

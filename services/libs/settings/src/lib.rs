@@ -201,7 +201,7 @@ pub struct Model {
     pub context_window: Option<Count>,
 }
 
-pub const EFFORTS: [&str; 5] = ["low", "medium", "high", "xhigh", "max"];
+pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// A named level, or a thinking budget in tokens.
 pub fn is_effort(text: &str) -> bool {

@@ -54,20 +54,6 @@ impl Files {
     }
 }
 
-/// What one writer keeps ready, under names that belong to no command.
-#[derive(Clone)]
-pub struct Stock(pub(crate) Files);
-
-impl Stock {
-    pub fn new(folder: &Path, owner: &str) -> Stock {
-        Stock(Files::new(folder, owner))
-    }
-
-    pub fn remove(&self) {
-        let _ = self.0.remove();
-    }
-}
-
 pub(crate) fn create(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
 }

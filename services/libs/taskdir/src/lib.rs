@@ -10,7 +10,7 @@ mod writer;
 
 use std::{io, path::PathBuf};
 
-pub use files::{Files, Stock, prepare_folder};
+pub use files::{Files, prepare_folder};
 use nix::errno::Errno;
 pub use reader::Reader;
 pub use record::{read_record, rewrite_record};
@@ -80,7 +80,7 @@ mod tests {
     }
 
     fn claim(folder: &tempfile::TempDir, writer: &str, record: Record, cap: u64) -> Option<Writer> {
-        Writer::claim(Files::new(folder.path(), &record.task_id), Stock::new(folder.path(), writer), record, cap)
+        Writer::claim(Files::new(folder.path(), &record.task_id), Files::new(folder.path(), writer), record, cap)
             .unwrap()
     }
 

@@ -9,14 +9,15 @@ use std::{
 use nix::fcntl::{SpliceFFlags, splice};
 use sidework_proto::keeper::{Record, Ring};
 
-use crate::{Files, Stock, VERSION, files::create, locate, record::Slot};
+use crate::{Files, VERSION, files::create, locate, record::Slot};
 
 /// Less stored output than this is not worth turning into a ring when the disk fills.
 const SMALLEST_RING: u64 = 8192;
 
 pub struct Writer {
     files: Files,
-    stock: Stock,
+    /// What this writer keeps ready, under a name that is no command's: its book of records and an empty log.
+    stock: Files,
     pub record: Record,
     slot: Slot,
     /// Made at the first output, like `labels`: many commands have none.
@@ -28,22 +29,22 @@ pub struct Writer {
 
 impl Writer {
     /// Takes a task's id by storing its first record. `None` if somebody already has it.
-    pub fn claim(files: Files, stock: Stock, record: Record, cap: u64) -> io::Result<Option<Writer>> {
+    pub fn claim(files: Files, stock: Files, record: Record, cap: u64) -> io::Result<Option<Writer>> {
         let record = Record { version: VERSION, ..record };
-        let Some(slot) = Slot::claim(&files, &stock.0.record(), &record)? else { return Ok(None) };
+        let Some(slot) = Slot::claim(&files, &stock.record(), &record)? else { return Ok(None) };
         let cap = cap / copies(&record);
         Ok(Some(Writer { files, stock, record, slot, log: None, labels: None, cap, total: 0 }))
     }
 
     /// For an idle moment. It leaves the first output only a file to rename.
     pub fn stock_up(&self) {
-        let _ = create(&self.stock.0.log());
+        let _ = create(&self.stock.log());
     }
 
     /// The labels come first, so that a reader who finds the log finds both.
     fn make_log(&mut self) -> io::Result<File> {
         self.labels = self.record.labelled.then(|| create(&self.files.labels())).transpose()?;
-        let _ = fs::rename(self.stock.0.log(), self.files.log());
+        let _ = fs::rename(self.stock.log(), self.files.log());
         create(&self.files.log())
     }
 

@@ -49,11 +49,15 @@ pub async fn identify(user: &WorkUser, folder: &Path, probe: bool) -> Workspace 
     workspace
 }
 
+fn branch_of(name: &str) -> String {
+    format!("sidework/{name}")
+}
+
 pub async fn add_worktree(user: &WorkUser, origin: &Path, name: &str, root: &Path) -> Result<Worktree> {
     let add = async {
         let found = git(user, origin, &["rev-parse", "HEAD", "--show-prefix"], PROBE).await?;
         let (base_commit, prefix) = found.split_once('\n').unwrap_or((&found, ""));
-        let branch = format!("sidework/{name}");
+        let branch = branch_of(name);
         if !user.on_files(|| root.exists()) {
             git(user, origin, &["worktree", "add", "--quiet", "-b", &branch, &text_of(root), base_commit], CHECKOUT)
                 .await?;
@@ -70,6 +74,13 @@ pub async fn add_worktree(user: &WorkUser, origin: &Path, name: &str, root: &Pat
             "cannot make a worktree of {origin}, which needs a git repository with a commit: {error}"
         ))
     })
+}
+
+pub async fn discard_worktree(user: &WorkUser, worktree: &Worktree, root: &Path) -> bool {
+    // A checkout that was cut off leaves it locked, and that takes the second `--force`.
+    let _ = git(user, &worktree.origin, &["worktree", "remove", "--force", "--force", &text_of(root)], CHECKOUT).await;
+    let _ = git(user, &worktree.origin, &["branch", "-D", &branch_of(&worktree.name)], PROBE).await;
+    !user.on_files(|| root.exists())
 }
 
 /// Any doubt keeps the worktree.

@@ -123,8 +123,14 @@ impl WorkspaceService for Workspaces {
     }
 
     async fn prune_worktree(self: Arc<Self>, request: Request<PruneWorktreeRequest>) -> Reply<PruneWorktreeResponse> {
+        let PruneWorktreeRequest { worktree, unused } = request.into_inner();
+        let worktree = worktree.unwrap_or_default();
+        sidework_proto::id::check("name", &worktree.name)?;
         let _turn = self.worktrees.lock().await;
-        let removed = git::prune_worktree(&self.user, &request.into_inner().worktree.unwrap_or_default()).await;
+        let removed = match unused {
+            true => git::discard_worktree(&self.user, &worktree, &self.worktree_folder.join(&worktree.name)).await,
+            false => git::prune_worktree(&self.user, &worktree).await,
+        };
         reply(Ok(PruneWorktreeResponse { removed }))
     }
 }

@@ -46,7 +46,7 @@ pub fn link(entries: &[Entry]) -> Option<(&str, bool)> {
 
 /// Returns once the turn has settled.
 pub async fn run(claim: &Claim, pin: &Pin, command: &str) -> Result<()> {
-    let entries = transcript::load(&claim.service.records, &pin.child_id).await?;
+    let entries = transcript::load(&claim.service.records, &pin.agent_id).await?;
     let reached = entries.len() - transcript::of_turn(&entries, &claim.task.task_id).len();
     let mut dialogue = Dialogue {
         claim,
@@ -73,7 +73,7 @@ impl Dialogue<'_> {
     async fn hold(&mut self, command: &str, program: &mut Option<Peer>) -> Result<()> {
         let claim = self.claim;
         self.record(Entry::Turn { task_id: claim.task.task_id.clone() }).await?;
-        let mut outcome = Outcome::failed("error", "it had no message to answer");
+        let mut outcome = Outcome::error("it had no message to answer");
         // A message that comes just as the turn ends needs the program once more.
         for round in 0.. {
             let mut prompt = self.next_prompt().await?;
@@ -122,7 +122,7 @@ impl Dialogue<'_> {
             self.claim
                 .service
                 .records
-                .append(&self.pin.child_id, self.reached as i64, std::slice::from_ref(&entry))
+                .append(&self.pin.agent_id, self.reached as i64, std::slice::from_ref(&entry))
                 .await?;
             self.entries.push(entry);
         }
@@ -196,10 +196,7 @@ impl Dialogue<'_> {
             result: text,
             ..Outcome::failed(
                 failure,
-                format_args!(
-                    "{failure}: the agent stopped with the reason {} and no final answer",
-                    result["stopReason"]
-                ),
+                format_args!("the agent stopped with the reason {} and no final answer", result["stopReason"]),
             )
         })
     }
@@ -251,7 +248,7 @@ impl Dialogue<'_> {
         }
         self.calls.update(&params["toolCall"]);
         let question =
-            format!("{} asks for permission: {}", self.pin.child_id, self.calls.describe(&params["toolCall"]));
+            format!("{} asks for permission: {}", self.pin.agent_id, self.calls.describe(&params["toolCall"]));
         permission::seek(self.claim, request_id, &question, &params["options"]).await
     }
 
@@ -260,7 +257,7 @@ impl Dialogue<'_> {
         match update["sessionUpdate"].as_str() {
             Some("agent_message_chunk") => {
                 self.text.push_str(update["content"]["text"].as_str().unwrap_or_default());
-                self.claim.service.records.extend_draft(&self.pin.child_id, &self.text);
+                self.claim.service.records.extend_draft(&self.pin.agent_id, &self.text);
                 Ok(())
             }
             Some("tool_call") => {

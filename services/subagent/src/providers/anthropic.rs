@@ -7,17 +7,16 @@ use serde_json::{Value, json};
 use super::{Failure, Format, Message, Prompt, Remedy, count_of, text_of};
 use crate::transcript::{Block, Call, Finish, Reply, Tokens};
 
-/// The API requires a cap, and every current model accepts this one.
-const DEFAULT_MAX_TOKENS: i64 = 32_000;
 const SMALLEST_BUDGET: i64 = 1024;
 /// Models that think on a budget of tokens. Later ones take a named effort instead.
 const BUDGET_MODELS: [&str; 5] = ["claude-3", "-4-0", "-4-1", "-4-5", "-4-2025"];
 
 pub fn body(prompt: &Prompt) -> Value {
     let route = prompt.route;
-    let max_tokens = route
-        .max_tokens
-        .unwrap_or(route.context_window.map_or(DEFAULT_MAX_TOKENS, |window| DEFAULT_MAX_TOKENS.min(window / 4)));
+    let has_budget = BUDGET_MODELS.iter().any(|part| route.model.contains(part));
+    // The API requires a cap. Every current model accepts the lower, and the highest efforts think past it.
+    let usual = if !has_budget && matches!(prompt.effort_level(), Some("xhigh" | "max")) { 64_000 } else { 32_000 };
+    let max_tokens = route.max_tokens.unwrap_or(route.context_window.map_or(usual, |window| usual.min(window / 4)));
     let mut body = json!({
         "model": route.model,
         "max_tokens": max_tokens,
@@ -32,12 +31,20 @@ pub fn body(prompt: &Prompt) -> Value {
             .map(|tool| json!({ "name": tool.name, "description": tool.description, "input_schema": tool.schema }))
             .collect();
     }
-    let (Some(effort), Some(level)) = (&route.reasoning_effort, prompt.effort_level()) else { return body };
-    if !BUDGET_MODELS.iter().any(|part| route.model.contains(part)) {
-        let level = if level == "xhigh" && route.model.contains("-4-6") { "high" } else { level };
+    let (Some(effort), Some(level)) = (&route.reasoning_effort, prompt.effort_level().filter(|level| *level != "none"))
+    else {
+        return body;
+    };
+    if !has_budget {
+        let level = match level {
+            "minimal" => "low",
+            "xhigh" if route.model.contains("-4-6") => "high",
+            level => level,
+        };
         (body["thinking"], body["output_config"]) = (json!({ "type": "adaptive" }), json!({ "effort": level }));
     } else if max_tokens > SMALLEST_BUDGET {
         let budget = effort.parse().unwrap_or(match level {
+            "minimal" => SMALLEST_BUDGET,
             "low" => 2048,
             "medium" => 8192,
             "high" => 16_384,
@@ -104,6 +111,7 @@ pub struct Reader {
     blocks: BTreeMap<i64, (Value, String)>,
     usage: BTreeMap<String, i64>,
     stop_reason: String,
+    refusal: Option<String>,
     stopped: bool,
 }
 
@@ -139,7 +147,10 @@ impl Format for Reader {
                 });
             }
             "message_delta" => {
-                self.stop_reason = event["delta"]["stop_reason"].as_str().unwrap_or(&self.stop_reason).into()
+                self.stop_reason = event["delta"]["stop_reason"].as_str().unwrap_or(&self.stop_reason).into();
+                if let Some(why) = event["delta"]["stop_details"]["explanation"].as_str() {
+                    self.refusal = Some(sidework_output::prefix(why, 500).into());
+                }
             }
             "message_stop" => self.stopped = true,
             "error" => return Err(Failure::of_event(&event["error"])),
@@ -181,6 +192,7 @@ impl Format for Reader {
         Some(Reply {
             blocks: self.blocks.into_values().filter_map(block).collect(),
             finish,
+            refusal: self.refusal,
             tokens,
             context: String::new(),
         })

@@ -142,6 +142,6 @@ impl Format for Reader {
             (!self.reasoning.is_empty()).then(|| Block::Reasoning(json!({ "reasoning_content": self.reasoning })));
         let blocks =
             reasoning.into_iter().chain([Block::Text(self.text)]).chain(self.calls.into_values().map(Block::Call));
-        Some(Reply { blocks: blocks.collect(), finish: self.finish?, tokens: self.tokens, context: String::new() })
+        Some(Reply { blocks: blocks.collect(), finish: self.finish?, tokens: self.tokens, ..Reply::default() })
     }
 }

@@ -15,11 +15,13 @@ const OVERFLOW_SIGNS: [&str; 7] = [
     "prompt is too long",
     "request_too_large",
 ];
-/// A 429 that waiting will not cure, and errors in a stream that are the request's own fault.
-const HOPELESS_SIGNS: [&str; 8] = [
+const STALE_REASONING_SIGNS: [&str; 3] = ["`signature`", "`thinking` block", "invalid_encrypted_content"];
+/// A 429 that waiting will not cure.
+const SPENT_SIGNS: [&str; 2] = ["insufficient_quota", "spend_limit"];
+/// Errors in a stream that are the request's own fault.
+const HOPELESS_SIGNS: [&str; 7] = [
     "_policy",
     "data_residency",
-    "insufficient_quota",
     "invalid_request",
     "invalid_prompt",
     "authentication_error",
@@ -38,6 +40,8 @@ pub enum Remedy {
     /// After the delay that the provider named, if it named one.
     Retry(Option<Duration>),
     Shorten,
+    /// It no longer accepts reasoning that it gave earlier, as when a gateway has changed the history or the account.
+    DropReasoning,
     None,
 }
 
@@ -68,7 +72,11 @@ impl Failure {
     /// An error inside a stream that had begun well.
     pub fn of_event(error: &Value) -> Failure {
         let body = error.to_string();
-        let remedy = if has_sign(&body, &HOPELESS_SIGNS) { Remedy::None } else { Remedy::Retry(None) };
+        let remedy = if has_sign(&body, &HOPELESS_SIGNS) || has_sign(&body, &SPENT_SIGNS) {
+            Remedy::None
+        } else {
+            Remedy::Retry(None)
+        };
         Failure::judged(format!("the provider reported an error: {}", message(error).unwrap_or(&body)), &body, remedy)
     }
 
@@ -91,7 +99,8 @@ impl Failure {
             format!("the provider answered {code} {}: {said}{advice}", status.canonical_reason().unwrap_or("Error"));
         match code {
             413 => Failure { cause, remedy: Remedy::Shorten },
-            429 if body.contains("insufficient_quota") => Failure::fatal(cause),
+            400 if has_sign(&body, &STALE_REASONING_SIGNS) => Failure { cause, remedy: Remedy::DropReasoning },
+            429 if has_sign(&body, &SPENT_SIGNS) => Failure::fatal(cause),
             408 | 409 | 429 => Failure { cause, remedy: Remedy::Retry(delay) },
             500.. => Failure::judged(cause, &body, Remedy::Retry(delay)),
             _ => Failure::judged(cause, &body, Remedy::None),

@@ -9,7 +9,7 @@ mod responses;
 use std::{sync::OnceLock, time::Duration};
 
 pub use failure::{Failure, Remedy};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use sidework_settings::Api;
 use tokio::time::timeout;
 
@@ -36,7 +36,18 @@ impl Tool {
                 .extend(schema.shift_remove(keyword).map(|rule| format!(" It must also satisfy {keyword}: {rule}")));
         }
         // MCP lets a tool leave this out, and OpenAI then refuses the whole request.
-        schema.entry("properties").or_insert_with(|| serde_json::json!({}));
+        let properties = schema.entry("properties").or_insert_with(|| serde_json::json!({}));
+        // Anthropic refuses it for one parameter with a name like `$.filter`.
+        let is_plain = |name: &str| {
+            (1..=64).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+        };
+        let (plain, odd): (Map<_, _>, Map<_, _>) =
+            properties.as_object_mut().map(std::mem::take).into_iter().flatten().partition(|(name, _)| is_plain(name));
+        *properties = plain.into();
+        if !odd.is_empty() {
+            description += &format!(" It also has these parameters: {}", Value::from(odd));
+            schema.shift_remove("additionalProperties");
+        }
         Tool {
             name,
             description,
@@ -78,7 +89,6 @@ impl Prompt<'_> {
             Ok(..4096) => "low",
             Ok(4096..16384) => "medium",
             Ok(_) => "high",
-
             Err(_) => effort,
         })
     }

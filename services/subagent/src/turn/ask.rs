@@ -21,7 +21,7 @@ impl Turn<'_> {
         if self.is_crowded() {
             self.compact().await?;
         }
-        let mut shortenings = 0;
+        let (mut shortenings, mut reasoning_dropped) = (0, false);
         loop {
             match self.ask(None).await? {
                 Ok(mut reply) => {
@@ -36,11 +36,14 @@ impl Turn<'_> {
                     if shortenings > SHORTENINGS || !self.compact().await? {
                         return Ok(Err(Outcome::failed(
                             "overflow",
-                            format_args!("overflow: the history cannot be shortened to fit the model; {cause}"),
+                            format_args!("the history cannot be shortened to fit the model; {cause}"),
                         )));
                     }
                 }
-                Err(failure) => return Ok(Err(Outcome::failed("error", failure))),
+                Err(Failure { remedy: Remedy::DropReasoning, .. }) if !reasoning_dropped => {
+                    (self.setting, reasoning_dropped) = (sidework_proto::id::unique(), true);
+                }
+                Err(failure) => return Ok(Err(Outcome::error(failure))),
             }
         }
     }
@@ -65,7 +68,7 @@ impl Turn<'_> {
             };
             let show = |text: &str| {
                 if aside.is_none() {
-                    service.records.extend_draft(&self.pin.child_id, text)
+                    service.records.extend_draft(&self.pin.agent_id, text)
                 }
             };
             let began = std::time::SystemTime::now();

@@ -46,7 +46,7 @@ impl Turn<'_> {
             ),
         ];
         let (code, what, _, (limit, setting)) = caps.into_iter().find(|(_, _, used, (limit, _))| used >= limit)?;
-        Some(Outcome::failed(code, format_args!("{code}: it reached the limit of {limit} {what} ({setting})")))
+        Some(Outcome::failed(code, format_args!("it reached the limit of {limit} {what} ({setting})")))
     }
 
     /// Waiting again and again is not going in circles.

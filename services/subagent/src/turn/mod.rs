@@ -78,7 +78,7 @@ impl<'a> Turn<'a> {
         let (service, acting) = (&claim.service, &claim.acting);
         let settings = service.settings.load()?;
         let (entries, listed) = tokio::try_join!(
-            transcript::load(&service.records, &pin.child_id),
+            transcript::load(&service.records, &pin.agent_id),
             call!(acting.tools.list_tools(ListToolsRequest::default())),
         )?;
         let structured = pin.output_schema.as_ref().map(Structured::new).transpose()?;
@@ -134,7 +134,7 @@ impl<'a> Turn<'a> {
     async fn store(&mut self) -> Result<()> {
         if self.stored < self.entries.len() {
             let records = &self.claim.service.records;
-            records.append(&self.pin.child_id, self.stored as i64, &self.entries[self.stored..]).await?;
+            records.append(&self.pin.agent_id, self.stored as i64, &self.entries[self.stored..]).await?;
             self.stored = self.entries.len();
         }
         Ok(())
@@ -178,18 +178,20 @@ impl<'a> Turn<'a> {
         match (reply.finish, &self.structured) {
             (Finish::MaxTokens, _) => Ok(Some(Outcome::failed(
                 "max-tokens",
-                "max-tokens: the model's reply reached its token cap; raise the alias's max_tokens, or ask it to go on",
+                "the model's reply reached its token cap; raise the alias's max_tokens, or ask it to go on",
             ))),
             (Finish::Refusal, _) => {
-                Ok(Some(Outcome::failed("refusal", "refusal: the model or its provider declined to go on")))
+                let why = reply.refusal.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+                let advice = "it may decline the same history again, which a new agent would be free of";
+                Ok(Some(Outcome::failed(
+                    "refusal",
+                    format_args!("the model or its provider declined to go on{why}; {advice}"),
+                )))
             }
             (Finish::Done, None) if reply.is_empty() => {
                 // Models do this after a tool's result, and asking the same again gets the same.
                 if self.stint().iter().filter_map(Entry::reply).filter(|reply| reply.is_empty()).count() > 2 {
-                    return Ok(Some(Outcome::failed(
-                        "error",
-                        "the model's replies were empty, even when it was asked again",
-                    )));
+                    return Ok(Some(Outcome::error("the model's replies were empty, even when it was asked again")));
                 }
                 self.remind("Your reply was empty. Go on, or give your final answer.".into()).await
             }

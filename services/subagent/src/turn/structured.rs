@@ -70,7 +70,7 @@ impl Structured {
             Some(Ok(result)) => Verdict::Over(Outcome::succeeded(result)),
             Some(Err(faults)) if failures() >= ATTEMPTS => Verdict::Over(Outcome::failed(
                 "schema",
-                format_args!("schema: its result still did not match after {ATTEMPTS} attempts: {faults}"),
+                format_args!("its result still did not match after {ATTEMPTS} attempts: {faults}"),
             )),
             Some(Err(_)) if reply.calls().next().is_none() => {
                 Verdict::Remind(format!("Give your result by calling the {TOOL} tool."))

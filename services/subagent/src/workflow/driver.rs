@@ -64,10 +64,7 @@ pub async fn run(claim: &Claim) -> Result<()> {
             return Ok(());
         }
     }
-    claim
-        .settle(Outcome::failed("error", "the script's engine keeps dying; check workflows.max_memory"), None)
-        .await
-        .map(drop)
+    claim.settle(Outcome::error("the script's engine keeps dying; check workflows.max_memory"), None).await.map(drop)
 }
 
 /// False if the engine died.
@@ -102,10 +99,7 @@ async fn attempt(claim: &Claim) -> Result<bool> {
     if under_way > 0 {
         cancel(claim).await?;
     }
-    claim
-        .settle(outcome.map_or_else(|error| Outcome::failed("error", error), Outcome::succeeded), None)
-        .await
-        .map(|_| true)
+    claim.settle(outcome.map_or_else(|error| Outcome::error(error), Outcome::succeeded), None).await.map(|_| true)
 }
 
 /// Notes the end of the agents that a run leaves unfinished. The coordinator stops them. Returns the run's output.

@@ -97,7 +97,10 @@ impl Engine {
 
     /// Finds syntax errors, and runs nothing.
     pub async fn check(&mut self, body: String, source: String) -> Result<(), String> {
-        self.order(Order::Compile { body, source }).await.map(drop)
+        // What is left open shows only in the line with which the engine closes the script.
+        let past_end = format!(" at line {} of ", body.matches('\n').count() + 2);
+        let checked = self.order(Order::Compile { body, source }).await.map(drop);
+        checked.map_err(|error| error.replace(&past_end, " at the end of "))
     }
 
     /// The error is one that ends the run.

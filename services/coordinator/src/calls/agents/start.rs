@@ -18,12 +18,12 @@ use crate::{
     caller::Caller,
     calls::{see_through, site::Site, start::Start, started::Started},
     checks, kinds,
-    ledger::{Ledger, admission::Timing, agents::AgentRow, task_row::Rights},
+    ledger::{Ledger, agents::AgentRow, task_row::Rights},
     peers::{LONG_WORK, PATIENCE, ask_runner, ask_subagents},
     tools::{mcp, permissions},
 };
 
-const SWITCH: &str = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS";
+const DISABLE_BACKGROUND: &str = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS";
 
 /// What work that the caller starts begins with, before its own restrictions.
 pub fn inherited_rights(caller: &Caller, workspace: String, base_env: BTreeMap<String, String>) -> Rights {
@@ -38,8 +38,9 @@ pub async fn start(caller: &Caller, start: Start, spec: AgentSpec) -> Result<Sta
     // On a task of its own, so that a caller who hangs up halfway leaves no pin or worktree without an agent.
     let caller = caller.clone();
     let launch = see_through(async move {
-        let mut prepared = Prepared::new(&caller, id::draw(kinds::AGENT));
-        let started = launch(&caller, caller.site(&spec.cwd).await?, start, spec, &mut prepared).await;
+        let site = caller.site(&spec.cwd).await?;
+        let prepared = Prepared::begin(&caller, id::draw(kinds::AGENT)).await?;
+        let started = launch(&caller, site, start, spec, &prepared).await;
         prepared.discard_unless_stored(&started).await;
         started
     });
@@ -68,7 +69,7 @@ async fn launch(
     site: Site,
     mut start: Start,
     mut spec: AgentSpec,
-    prepared: &mut Prepared,
+    prepared: &Prepared,
 ) -> Result<Started> {
     let (coordinator, agent_id) = (&caller.coordinator, prepared.id.as_str());
     let tools = mcp::all_names(coordinator, &site).await?;
@@ -101,16 +102,21 @@ async fn launch(
     if plan.is_program {
         permissions::check_may_start_program(caller, session_mode)?;
     }
-    let switch = session.env.get(SWITCH).cloned().into_iter().chain(std::env::var(SWITCH)).any(|value| is_on(&value));
-    let timing = timing(caller, &start, &plan, one_shot, switch)?;
+    check_background(&start, &plan, one_shot)?;
+    let one_shot = one_shot || plan.ephemeral_ttl_ms.is_some();
+    let timeout = plan.ephemeral_ttl_ms.unwrap_or(coordinator.settings.agents.turn_timeout.millis());
+    let mut timing = start.timing(plan.background && !one_shot && !background_disabled(&session.env), timeout, 0);
+    timing.detach_after.take_if(|_| one_shot);
 
     let mut workspace = request.survey.get_or_insert_default().workspace.get_or_insert_default().cwd.clone();
+    let mut worktree = None;
     if plan.worktree {
+        prepared.expect_worktree(runner.clone(), workspace.clone()).await?;
         let add = AddWorktreeRequest { folder: workspace, name: agent_id.into() };
         let added =
             ask_runner!(coordinator, &runner, workspace.add_worktree(add), LONG_WORK)?.worktree.unwrap_or_default();
         let survey = SurveyRequest { folder: added.cwd.clone(), git: true, ..Default::default() };
-        prepared.worktree = Some((runner.clone(), added));
+        worktree = Some(added);
         let place =
             ask_runner!(coordinator, &runner, workspace.survey(survey), PATIENCE)?.workspace.unwrap_or_default();
         workspace = place.cwd.clone();
@@ -134,13 +140,13 @@ async fn launch(
         reasoning_effort: route.reasoning_effort,
         workspace,
         created_at: Some(time::timestamp(time::now())),
-        one_shot: one_shot || plan.ephemeral_ttl_ms.is_some(),
+        one_shot,
         prompt_excerpt: prefix(prompt.trim(), 200).into(),
         definition_path: plan.definition_path,
         ..Agent::default()
     };
     let mut row = AgentRow::new(&caller.session, agent, rights);
-    (row.worktree, row.auto_release) = (prepared.worktree.clone().map(|(_, worktree)| worktree), plan.auto_release_ms);
+    (row.worktree, row.auto_release) = (worktree, plan.auto_release_ms);
     row.is_program = plan.is_program;
     let task_id = id::draw(kinds::AGENT);
     let draft = row.draft_turn(task_id.clone(), timing, plan.notices);
@@ -158,11 +164,12 @@ async fn launch(
     prepared.admit(&task_id, admit).await
 }
 
-fn is_on(switch: &str) -> bool {
-    !matches!(switch.to_ascii_lowercase().as_str(), "" | "0" | "false")
+fn background_disabled(session_env: &BTreeMap<String, String>) -> bool {
+    let mut values = session_env.get(DISABLE_BACKGROUND).cloned().into_iter().chain(std::env::var(DISABLE_BACKGROUND));
+    values.any(|value| !matches!(value.to_ascii_lowercase().as_str(), "" | "0" | "false"))
 }
 
-fn timing(caller: &Caller, start: &Start, plan: &PrepareAgentResponse, one_shot: bool, switch: bool) -> Result<Timing> {
+fn check_background(start: &Start, plan: &PrepareAgentResponse, one_shot: bool) -> Result<()> {
     match (start.background, plan.ephemeral_ttl_ms) {
         (Some(true), _) if one_shot => {
             fail!(InvalidArgument, "a fork runs once, in the foreground; leave run_in_background out")
@@ -172,12 +179,8 @@ fn timing(caller: &Caller, start: &Start, plan: &PrepareAgentResponse, one_shot:
             "{} is a one-shot, which runs in the foreground; leave run_in_background out, or put `ephemeral: false` in its definition",
             plan.subagent_type
         ),
-        _ => {}
+        _ => Ok(()),
     }
-    let one_shot = one_shot || plan.ephemeral_ttl_ms.is_some();
-    let timeout = plan.ephemeral_ttl_ms.unwrap_or(caller.coordinator.settings.agents.turn_timeout.millis());
-    let timing = start.timing(plan.background && !one_shot && !switch, timeout, 0);
-    Ok(Timing { detach_after: timing.detach_after.filter(|_| !one_shot), ..timing })
 }
 
 fn restrict(rights: &mut Rights, agent_id: &str, plan: &PrepareAgentResponse) {

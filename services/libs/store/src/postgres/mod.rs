@@ -1,80 +1,21 @@
 //! PostgreSQL, with each store in a schema of its own. A broken connection fails at most one transaction, and
 //! the next ones wait for the server to come back.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+mod server;
+mod unverified;
 
-use parking_lot::Mutex;
+use std::{collections::HashMap, sync::Arc};
+
 use postgres::{
-    Client, NoTls, Statement,
-    config::SslMode,
-    error::SqlState,
+    Client, Statement,
     types::{ToSql, Type},
 };
+use server::convert;
+pub use server::{RECONNECT_PAUSE, Server};
 use sha2::{Digest, Sha256};
-use sidework_proto::{Error, Reason, Result};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use sidework_proto::{Reason, Result};
 
 use crate::{Param, Row, hints::Replicas, sql::Cell, worker::Database};
-
-/// How long into an outage transactions wait, before they begin to fail at once.
-const PAUSE: Duration = Duration::from_secs(30);
-pub const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
-const SILENCE: Duration = Duration::from_secs(5);
-
-pub struct Server {
-    config: postgres::Config,
-    tls: Option<MakeRustlsConnect>,
-    pub schema: String,
-    /// Until when it is waited for. Not at all before it has first answered, so that a wrong URL shows at once.
-    awaited_until: Mutex<Option<Instant>>,
-}
-
-impl Server {
-    pub fn new(url: &str, schema: String) -> Result<Arc<Server>> {
-        let bad = |error: &dyn std::fmt::Display| Reason::BadSettings.error(format_args!("store.url: {error}"));
-        // Certificates are always checked, so libpq's stricter modes mean the same as `require`.
-        let url = url.replace("sslmode=verify-full", "sslmode=require").replace("sslmode=verify-ca", "sslmode=require");
-        let mut config: postgres::Config = url.parse().map_err(|error| bad(&convert(error).message))?;
-        config
-            .connect_timeout(SILENCE)
-            .keepalives_idle(SILENCE)
-            .keepalives_interval(SILENCE)
-            .tcp_user_timeout(2 * SILENCE);
-        let tls = (config.get_ssl_mode() == SslMode::Require).then(MakeRustlsConnect::with_native_certs).transpose();
-        let tls = tls.map_err(|errors| bad(&format!("no certificate authority could be loaded: {errors:?}")))?;
-        let awaited_until = Mutex::new(Some(Instant::now()));
-        Ok(Arc::new(Server { config, tls: tls.map(|(tls, _)| tls), schema, awaited_until }))
-    }
-
-    pub fn connect(&self) -> Result<Client, postgres::Error> {
-        let mut client = match self.tls.clone() {
-            Some(tls) => self.config.connect(tls)?,
-            None => self.config.connect(NoTls)?,
-        };
-        // A replica that freezes loses its locks. A plan made while a table was small must not scan it for ever.
-        client.batch_execute(&format!(
-            "SET search_path TO \"{}\"; SET idle_in_transaction_session_timeout = '5s'; SET lock_timeout = '20s'; \
-             SET default_transaction_isolation = 'read committed'; SET enable_seqscan = off; SET jit = off",
-            self.schema
-        ))?;
-        *self.awaited_until.lock() = None;
-        Ok(client)
-    }
-
-    fn await_connection(&self) -> Result<Client> {
-        loop {
-            match self.connect() {
-                Err(_) if Instant::now() < *self.awaited_until.lock().get_or_insert(Instant::now() + PAUSE) => {}
-                connected => return connected.map_err(convert),
-            }
-            std::thread::sleep(RECONNECT_PAUSE);
-        }
-    }
-}
 
 struct Connection {
     client: Client,
@@ -226,16 +167,4 @@ fn cell(row: &postgres::Row, column: usize) -> Result<Cell, postgres::Error> {
         _ => row.try_get::<_, Option<String>>(column)?.map(|text| Cell::Bytes(text.into_bytes())),
     };
     Ok(cell.unwrap_or(Cell::Null))
-}
-
-fn convert(error: postgres::Error) -> Error {
-    let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
-    match error.code() {
-        Some(&SqlState::DISK_FULL) => {
-            Reason::DiskFull.error("the database's disk is full; free some space and try again")
-        }
-        // Bad data, a broken constraint or bad SQL: trying again would not help.
-        Some(state) if ["22", "23", "42"].contains(&&state.code()[..2]) => Reason::Internal.error(cause),
-        _ => Reason::StoreUnavailable.error(format_args!("PostgreSQL failed: {cause}; check store.url and try again")),
-    }
 }
