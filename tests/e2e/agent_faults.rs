@@ -271,3 +271,21 @@ async fn a_history_that_outgrows_the_window_is_compacted_with_its_task_and_its_r
         assert_eq!(server.converse(&agent_id(&task), "shorter").await.1.text, "done");
     }
 }
+
+#[tokio::test]
+async fn call_ids_are_shortened_only_for_the_providers_that_refuse_long_ones() {
+    let cases = [("openai", "long-ids", 75), ("openai", "gpt-long-ids", 32), ("openai-responses", "long-ids", 32)];
+    for (api, model, length) in cases {
+        let (server, provider) = scripted_with(api, "", |seen| {
+            if seen.step() < 2 { Say::call("Glob", json!({ "pattern": "*" })) } else { Say::text("done") }
+        })
+        .await;
+        server.define("it", &format!("model: mock/{model}"));
+        assert_eq!(server.run(agent("it", "go")).await.1.text, "done");
+        let body = provider.last().body;
+        let id = body["messages"][3]["tool_call_id"]
+            .as_str()
+            .or(body["input"].as_array().and_then(|input| input.last()?["call_id"].as_str()));
+        assert_eq!(id.unwrap().len(), length, "{api} {model}");
+    }
+}

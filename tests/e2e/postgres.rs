@@ -73,8 +73,23 @@ async fn tls_is_used_when_offered_and_checked_when_required() {
     );
     assert_eq!(query(&other, &sealed).await, "t");
     server.kill_all().await;
+    server.cli(&["certs", "other"]).await;
+    let naming = |file: &str| format!("sslrootcert={}", server.work(file).to_str().unwrap().replace('/', "%2F"));
+    let trusted = format!("{}&sslmode=verify-full", naming("certs/ca.crt"));
+    let refused = [
+        ("sslmode=require".into(), "with sslrootcert"),
+        (naming("other/ca.crt"), "invalid peer certificate"),
+        (naming("missing.crt"), "cannot read"),
+        (naming("certs/public/tls.key"), "holds no certificate"),
+    ];
+    for (options, why) in refused {
+        server.env.push(("SIDEWORK_STORE_URL".into(), format!("{url}?{options}")));
+        assert_has!(server.cli(&["serve", "--listen", "none"]).await.2, why);
+    }
+    server.env.push(("SIDEWORK_STORE_URL".into(), format!("{url}?{trusted}")));
+    server.launch().await;
+    server.kill_all().await;
     server.env.push(("SIDEWORK_STORE_URL".into(), format!("{url}?sslmode=require")));
-    assert_has!(server.cli(&["serve", "--listen", "none"]).await.2, "UnknownIssuer", "SSL_CERT_FILE");
     server.env.push(("SSL_CERT_FILE".into(), server.work("certs/ca.crt").to_str().unwrap().into()));
     assert_eq!(server.launched().await.run(shell("echo checked")).await.1.text, "checked\n");
 }

@@ -245,7 +245,7 @@ async fn answer(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap,
         }
     };
     let say = (shared.script)(&seen);
-    let (mut opening, mut ending) = wire::events(uri.path(), &say, seen.step(), body.len() as u64 / 4);
+    let (mut opening, mut ending) = wire::events(uri.path(), &say, &seen, body.len() as u64 / 4);
     shared.seen.lock().unwrap().push(seen);
     match say.fault {
         Some(Fault::Status(status, retry_after)) => {

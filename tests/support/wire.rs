@@ -170,8 +170,9 @@ fn halves(whole: &str) -> [&str; 2] {
 }
 
 /// A reply's content, and then its ending. Half of the input counts as cached.
-pub fn events(path: &str, say: &Say, step: usize, input: u64) -> (String, String) {
-    let id = |index: usize| format!("id_{step}_{index}");
+pub fn events(path: &str, say: &Say, seen: &Seen, input: u64) -> (String, String) {
+    let width = if text(&seen.body["model"]).ends_with("long-ids") { 70 } else { 0 };
+    let id = |index: usize| format!("id_{:0width$}_{index}", seen.step());
     let (opening, ending) = match path {
         "/v1/messages" => anthropic_events(say, id, input),
         "/v1/chat/completions" => chat_events(say, id, input),

@@ -8,6 +8,11 @@ use super::{Failure, Format, Message, Prompt, count_of, openai_tokens, text_of};
 use crate::transcript::{Block, Call, Finish, Reply, Tokens};
 
 pub fn body(prompt: &Prompt, base_url: &str) -> Value {
+    let model = &prompt.route.model;
+    let is_openai =
+        base_url.contains("openai.") || ["gpt-", "o1", "o3", "o4"].iter().any(|family| model.starts_with(family));
+    // Some other servers keep state of their own in an id.
+    let longest_id = if is_openai { 40 } else { usize::MAX };
     let mut messages = vec![json!({ "role": "system", "content": prompt.system })];
     for message in &prompt.messages {
         match message {
@@ -19,12 +24,12 @@ pub fn body(prompt: &Prompt, base_url: &str) -> Value {
                 }
             }
             Message::Step(reply, results) => {
-                messages.push(assistant(prompt, reply));
+                messages.push(assistant(prompt, reply, longest_id));
                 messages.extend(
                     reply
                         .calls()
                         .zip(results)
-                        .map(|(call, (text, _))| json!({ "role": "tool", "tool_call_id": call.id, "content": text })),
+                        .map(|(call, (text, _))| json!({ "role": "tool", "tool_call_id": call.id_within(longest_id), "content": text })),
                 );
             }
         }
@@ -41,20 +46,16 @@ pub fn body(prompt: &Prompt, base_url: &str) -> Value {
     }
     if let Some(cap) = prompt.route.max_tokens {
         // OpenAI's reasoning models refuse the old name, and many other servers know only that one.
-        let model = &prompt.route.model;
-        let is_openai = base_url.contains("openai.")
-            || model.starts_with("gpt-")
-            || ["o1", "o3", "o4"].iter().any(|family| model.starts_with(family));
         body[if is_openai { "max_completion_tokens" } else { "max_tokens" }] = cap.into();
     }
     body
 }
 
-fn assistant(prompt: &Prompt, reply: &Reply) -> Value {
+fn assistant(prompt: &Prompt, reply: &Reply, longest_id: usize) -> Value {
     let mut message = json!({ "role": "assistant", "content": Some(reply.text()).filter(|text| !text.is_empty()) });
 
     let call = |call: &Call| {
-        let mut written = json!({ "id": call.id, "type": "function", "function": { "name": call.name, "arguments": call.valid_arguments() } });
+        let mut written = json!({ "id": call.id_within(longest_id), "type": "function", "function": { "name": call.name, "arguments": call.valid_arguments() } });
         if !call.extra_content.is_null() {
             written["extra_content"] = call.extra_content.clone();
         }

@@ -10,6 +10,7 @@ use std::{sync::OnceLock, time::Duration};
 
 pub use failure::{Failure, Remedy};
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 use sidework_settings::Api;
 use tokio::time::timeout;
 
@@ -95,6 +96,11 @@ impl Prompt<'_> {
 }
 
 impl Call {
+    /// Other servers give longer ids than OpenAI takes, and an agent's alias can move it from one to the other.
+    fn id_within(&self, longest: usize) -> String {
+        if self.id.len() <= longest { self.id.clone() } else { hex::encode(&Sha256::digest(&self.id)[..16]) }
+    }
+
     /// Providers refuse a history with broken arguments. The call's result tells the model what it really wrote.
     fn valid_arguments(&self) -> &str {
         if self.parsed().is_ok() && !self.arguments.trim().is_empty() { &self.arguments } else { "{}" }

@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 use super::{Failure, Format, Message, Prompt, openai_tokens, text_of};
 use crate::transcript::{Block, Call, Finish, Reply};
 
+const LONGEST_ID: usize = 64;
+
 pub fn body(prompt: &Prompt) -> Value {
     let mut input = Vec::new();
     for message in &prompt.messages {
@@ -17,7 +19,7 @@ pub fn body(prompt: &Prompt) -> Value {
                         (Block::Text(text), None) => json!({ "role": "assistant", "content": text }),
                         (Block::Text(text), Some(phase)) => json!({ "role": "assistant", "content": text, "phase": phase }),
                         (Block::Reasoning(item), _) => item.clone(),
-                        (Block::Call(call), _) => json!({ "type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.valid_arguments() }),
+                        (Block::Call(call), _) => json!({ "type": "function_call", "call_id": call.id_within(LONGEST_ID), "name": call.name, "arguments": call.valid_arguments() }),
                         (Block::Phase(next), _) => {
                             phase = Some(next);
                             continue;
@@ -25,7 +27,7 @@ pub fn body(prompt: &Prompt) -> Value {
                     });
                 }
                 input.extend(reply.calls().zip(results).map(
-                    |(call, (text, _))| json!({ "type": "function_call_output", "call_id": call.id, "output": text }),
+                    |(call, (text, _))| json!({ "type": "function_call_output", "call_id": call.id_within(LONGEST_ID), "output": text }),
                 ));
             }
         }

@@ -99,7 +99,7 @@ async fn attempt(claim: &Claim) -> Result<bool> {
     if under_way > 0 {
         cancel(claim).await?;
     }
-    claim.settle(outcome.map_or_else(|error| Outcome::error(error), Outcome::succeeded), None).await.map(|_| true)
+    claim.settle(outcome.map_or_else(Outcome::error, Outcome::succeeded), None).await.map(|_| true)
 }
 
 /// Notes the end of the agents that a run leaves unfinished. The coordinator stops them. Returns the run's output.

@@ -2,7 +2,7 @@
 //! the next ones wait for the server to come back.
 
 mod server;
-mod unverified;
+mod tls;
 
 use std::{collections::HashMap, sync::Arc};
 

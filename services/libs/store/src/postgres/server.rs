@@ -14,6 +14,8 @@ use postgres::{
 use sidework_proto::{Error, Reason, Result};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::tls;
+
 /// How long into an outage transactions wait, before they begin to fail at once.
 const PAUSE: Duration = Duration::from_secs(30);
 pub const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -30,8 +32,7 @@ pub struct Server {
 impl Server {
     pub fn new(url: &str, schema: String) -> Result<Arc<Server>> {
         let bad = |error: &dyn std::fmt::Display| Reason::BadSettings.error(format_args!("store.url: {error}"));
-        // `require` checks the certificate too, so libpq's stricter modes mean the same as `require`.
-        let url = url.replace("sslmode=verify-full", "sslmode=require").replace("sslmode=verify-ca", "sslmode=require");
+        let (url, authority) = tls::split_url(url);
         let mut config: postgres::Config = url.parse().map_err(|error| bad(&convert(error).message))?;
         config
             // After a failover the old primary may be back, as a standby.
@@ -40,14 +41,11 @@ impl Server {
             .keepalives_idle(SILENCE)
             .keepalives_interval(SILENCE)
             .tcp_user_timeout(2 * SILENCE);
-        let tls = match config.get_ssl_mode() {
-            SslMode::Require => {
-                MakeRustlsConnect::with_native_certs()
-                    .map_err(|errors| bad(&format!("no certificate authority could be loaded: {errors:?}")))?
-                    .0
-            }
-            _ => MakeRustlsConnect::new(super::unverified::config()),
-        };
+        // Whoever names an authority wants it checked.
+        if authority.is_some() && config.get_ssl_mode() == SslMode::Prefer {
+            config.ssl_mode(SslMode::Require);
+        }
+        let tls = tls::connector(config.get_ssl_mode(), authority.as_deref()).map_err(|error| bad(&error))?;
         let awaited_until = Mutex::new(Some(Instant::now()));
         Ok(Arc::new(Server { config, tls, schema, awaited_until }))
     }
@@ -85,9 +83,9 @@ pub fn convert(error: postgres::Error) -> Error {
         Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Reason::BadSettings.error(format_args!(
             "{cause}; the role in store.url needs CREATE on the database, or must own sidework's schemas"
         )),
-        None if cause.contains("certificate") || cause.contains("sslrootcert") => Reason::StoreUnavailable.error(
-            format_args!("PostgreSQL failed: {cause}; name the authority that signed its certificate in SSL_CERT_FILE"),
-        ),
+        None if cause.contains("certificate") => Reason::StoreUnavailable.error(format_args!(
+            "PostgreSQL failed: {cause}; name the authority that signed its certificate with sslrootcert in store.url"
+        )),
         // Bad data, a broken constraint or bad SQL: trying again would not help.
         Some(state) if ["22", "23", "42"].contains(&&state.code()[..2]) => Reason::Internal.error(cause),
         _ => Reason::StoreUnavailable.error(format_args!("PostgreSQL failed: {cause}; check store.url and try again")),
