@@ -100,6 +100,14 @@ class Cgroups(unittest.TestCase):
         self.serve("sidework", f"{self.unit}/server", named=self.unit)
         self.check_limits(self.unit)
 
+    def test_a_kill_by_an_outer_limit_is_not_blamed_on_the_commands_own(self):
+        self.make_unit(delegated=True)
+        self.machine.run(f"echo 128M >{self.unit}/memory.max")
+        self.serve("sidework", f"{self.unit}/server", named=self.unit)
+        task = self.task("run", "--memory", "1GiB", "exec " + EAT.replace("64M", "192M"))
+        self.assertIn("oom_kill 1", self.machine.run(f"cat {self.unit}/memory.events"))
+        self.assert_ending(task, "FAILED")
+
     def test_a_unit_without_delegation_refuses(self):
         self.make_unit(delegated=False)
         self.serve("sidework", self.unit)
