@@ -119,6 +119,29 @@ async fn a_reply_about_large_things_stays_small_and_leaves_none_out() {
 }
 
 #[tokio::test]
+async fn a_page_is_no_longer_than_its_cap() {
+    let server = Server::start().await;
+    let in_own_session = |number: i32| StartTaskRequest { session_id: number.to_string(), ..colour() };
+    join_all((0..101).map(|number| server.spawn(in_own_session(number)))).await;
+    join_all((0..101).map(|_| server.issue("local", Role::Host))).await;
+    for (limit, usual) in [(0, 20), (i32::MAX, 100)] {
+        let all_sessions = true;
+        let lengths = [
+            rpc!(server, tasks.list_tasks, ListTasksRequest { all_sessions, limit }).await.unwrap().tasks.len(),
+            rpc!(server, questions.list_questions, ListQuestionsRequest { all_sessions, limit })
+                .await
+                .unwrap()
+                .questions
+                .len(),
+            rpc!(server, sessions.list_sessions, ListSessionsRequest { limit }).await.unwrap().sessions.len(),
+            rpc!(server, admin.list_tokens, ListTokensRequest { limit }).await.unwrap().tokens.len(),
+            rpc!(server, admin.list_audit, ListAuditRequest { limit }).await.unwrap().entries.len(),
+        ];
+        assert_eq!(lengths, [usual, usual, usual, 100, 100]);
+    }
+}
+
+#[tokio::test]
 async fn a_stream_ends_at_its_deadline() {
     let server = Server::start().await;
     let mut watch = tonic::Request::new(WatchTasksRequest::default());
