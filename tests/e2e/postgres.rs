@@ -75,7 +75,8 @@ async fn tls_is_used_when_offered_and_checked_when_required() {
     server.kill_all().await;
     server.cli(&["certs", "other"]).await;
     let naming = |file: &str| format!("sslrootcert={}", server.work(file).to_str().unwrap().replace('/', "%2F"));
-    let trusted = format!("{}&sslmode=verify-full", naming("certs/ca.crt"));
+    server.write("saved.crt", format!("\u{feff}{}", server.read("certs/ca.crt").replace('\n', "\r\n")));
+    let trusted = format!("{}&sslmode=verify-full", naming("saved.crt"));
     let refused = [
         ("sslmode=require".into(), "with sslrootcert"),
         (naming("other/ca.crt"), "invalid peer certificate"),

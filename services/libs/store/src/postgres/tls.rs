@@ -47,7 +47,8 @@ pub fn connector(mode: SslMode, authority: Option<&str>) -> Result<MakeRustlsCon
 }
 
 fn roots(path: &str) -> Result<RootCertStore, String> {
-    let certificates = CertificateDer::pem_file_iter(path).map_err(|error| format!("cannot read {path}: {error}"))?;
+    let pem = std::fs::read_to_string(path).map_err(|error| format!("cannot read {path}: {error}"))?;
+    let certificates = CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes());
     let mut roots = RootCertStore::empty();
     match roots.add_parsable_certificates(certificates.flatten()) {
         (0, _) => Err(format!("{path} holds no certificate in PEM")),
