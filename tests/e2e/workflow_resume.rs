@@ -128,3 +128,22 @@ async fn in_sqlite_a_damaged_journal_line_is_reported_and_its_call_runs_again() 
     assert_eq!(paid, "2 3");
     assert_has!(server.cli(&["workflow", "watch", &next.task_id]).await.2, "is damaged");
 }
+
+#[tokio::test]
+async fn a_repeat_that_overlaps_its_original_is_not_refused_because_of_it() {
+    let (server, _provider) = scripted(|_| Say::text("unused")).await;
+    for round in 0..10 {
+        let start = StartTaskRequest {
+            session_id: round.to_string(),
+            request_id: "once".into(),
+            ..request(Spec::Workflow(launch("await new Promise(done => setTimeout(done, 600000))")))
+        };
+        // Spread out, so that some arrive just as the first is being stored.
+        let repeat = async |delay| {
+            tokio::time::sleep(Duration::from_millis(delay)).await;
+            server.run(start.clone()).await.0.task_id
+        };
+        let ids = join_all((0..40).map(repeat)).await;
+        assert!(ids.iter().all(|id| *id == ids[0]), "{ids:?}");
+    }
+}

@@ -75,6 +75,14 @@ impl Start {
             None => Ok(None),
         }
     }
+
+    /// A repeat can begin before its original is stored, and then be refused because of that very task.
+    async fn or_earlier(self, caller: &Caller, attempt: impl Future<Output = Result<Started>>) -> Result<Started> {
+        match attempt.await {
+            Err(refusal) if !refusal.is_transient() => self.earlier(caller).await?.ok_or(refusal),
+            started => started,
+        }
+    }
 }
 
 pub async fn start_task(caller: &Caller, request: StartTaskRequest) -> Result<StartTaskResponse> {
@@ -108,8 +116,10 @@ pub async fn start(caller: &Caller, mut request: StartTaskRequest) -> Result<Sta
     match request.spec {
         Some(Spec::Process(spec)) => start_command(caller, start, spec).await,
         // Boxed, so that every command does not carry the room that these need.
-        Some(Spec::Agent(spec)) => Box::pin(agents::start(caller, start, spec)).await,
-        Some(Spec::Workflow(spec)) => Box::pin(workflows::start(caller, start, spec)).await,
+        Some(Spec::Agent(spec)) => Box::pin(start.clone().or_earlier(caller, agents::start(caller, start, spec))).await,
+        Some(Spec::Workflow(spec)) => {
+            Box::pin(start.clone().or_earlier(caller, workflows::start(caller, start, spec))).await
+        }
         Some(Spec::Question(spec)) => Box::pin(questions::ask(caller, start, spec.items, false)).await,
         Some(Spec::External(spec)) => Box::pin(workers::register(caller, start, spec)).await,
         None => fail!(InvalidArgument, "give one of process, agent, question, workflow and external"),
